@@ -1,0 +1,1 @@
+"""Trees, meshes, layouts, errors and programs: the values that every other floor shares."""

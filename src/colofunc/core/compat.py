@@ -1,0 +1,99 @@
+"""Every private or version-bound name of torch that colofunc uses."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
+
+LAZY_IMPORTS = ["torch._dynamo"]  # what torch imports during the first trace, which takes seconds
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+fused_adamw: Any = torch._fused_adamw_
+fused_adamw_devices = ("cpu", "cuda")
+
+# Renamed in 2.13.
+all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# Lets a TorchFunctionMode see inside one of torch's Python functions. Older versions lack it.
+redispatch_function: Any = getattr(torch.overrides, "redispatch_function", None)
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def direct(op: OpOverload) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def newest_autograd_step() -> int:
+    """The sequence number of the autograd node that was made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_step() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def under_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside torch.func's wrappers."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's definitions of ops by simpler ones."""
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions().items())
+
+
+@contextlib.contextmanager
+def traceable_autograd() -> Iterator[None]:
+    """Backward runs on this thread, and replays a view's own ops where it would use `as_strided`."""
+    with (
+        torch.inference_mode(False),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd._force_original_view_tracking(True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    with _disable_current_modes(), unset_fake_temporarily():
+        yield
+
+
+def below_autograd() -> Any:
+    """Skips autograd's bookkeeping as inference mode does, but makes ordinary tensors."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()

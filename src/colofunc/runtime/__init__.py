@@ -1,0 +1,1 @@
+"""Runs programs: the executor, communication, and starting ranks."""
