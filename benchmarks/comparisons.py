@@ -1,0 +1,81 @@
+"""colofunc's contenders, and the peers that each is compared with."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+import colofunc as cf
+from benchmarks import peers
+from benchmarks.peers import Contender, Step
+from benchmarks.workload import Loss, NotApplicable, Workload
+
+LIMIT, OURS = "limit", "colofunc"
+
+
+def data_parallel(workload: Workload, loss: Loss) -> Loss:
+    return cf.shard(loss, batch=cf.P("dp"))
+
+
+def zero(workload: Workload, loss: Loss, *, stage: int) -> Loss:
+    return cf.zero(loss, axis="dp", stage=stage)
+
+
+def tensor_parallel(workload: Workload, loss: Loss) -> Loss:
+    if workload.tp_specs is None:
+        raise NotApplicable("it needs the workload's tp_specs")
+    return cf.shard(loss, params=workload.tp_specs)
+
+
+def pipeline(workload: Workload, loss: Loss) -> Loss:
+    return cf.pipeline(loss, axis="pp", microbatches=workload.microbatches, schedule="1f1b")
+
+
+BY_AXIS = {"dp": data_parallel, "tp": tensor_parallel, "pp": pipeline}
+
+
+def on_axis(axis: str, transform: Callable[[Workload, Loss], Loss]) -> Contender:
+    """One transform, with all the ranks on its axis."""
+    return lambda workload, mesh: _train(
+        transform(workload, workload.loss), workload, cf.Mesh(mesh.device, **{axis: mesh.size})
+    )
+
+
+def on_mesh(workload: Workload, mesh: cf.Mesh) -> Step:
+    """The workload's own stack, or else the usual transform for each of the mesh's axes."""
+    if workload.transform:
+        return _train(workload.transform(workload.loss), workload, mesh)
+    loss = workload.loss
+    for axis in mesh.shape:
+        loss = BY_AXIS[axis](workload, loss)
+    return _train(loss, workload, mesh)
+
+
+def _train(loss: Loss, workload: Workload, mesh: cf.Mesh) -> Step:
+    train_step = cf.train_step(loss, cf.optim.adamw(workload.learning_rate), mesh=mesh)
+    state = train_step.init(workload.params, workload.batches[0])
+
+    def step(index: int) -> Tensor:
+        nonlocal state
+        state, metrics = train_step(state, workload.batches[index])
+        return metrics["loss"]
+
+    return step
+
+
+_ZERO_PEERS = {"DDP": peers.ddp, "DDP+ZeroRedundancy": peers.ddp_zero}
+
+COMPARISONS: dict[str, dict[str, Contender]] = {
+    "dp": {"DDP": peers.ddp, OURS: on_axis("dp", data_parallel)},
+    "zero1": {**_ZERO_PEERS, OURS: on_axis("dp", partial(zero, stage=1))},
+    "zero2": {**_ZERO_PEERS, OURS: on_axis("dp", partial(zero, stage=2))},
+    "zero3": {"FSDP2": peers.fsdp2, OURS: on_axis("dp", partial(zero, stage=3))},
+    "tp": {"DTensor": peers.dtensor, OURS: on_axis("tp", tensor_parallel)},
+    "pp": {"Schedule1F1B": peers.pipelining, OURS: on_axis("pp", pipeline)},
+    "mesh": {"DDP": peers.ddp, "FSDP2": peers.fsdp2, OURS: on_mesh},
+}
+
+
+def contenders(comparison: str) -> dict[str, Contender]:
+    # The limit goes first, so that no other contender's first step pays for torch's own start-up.
+    return {LIMIT: peers.limit, **COMPARISONS[comparison]}
