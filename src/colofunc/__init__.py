@@ -1,6 +1,42 @@
+"""Functional transforms for distributed training on PyTorch."""
+
+from colofunc import optim
+from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
+from colofunc.api.jit import grad, jit, value_and_grad
+from colofunc.api.module import from_module
+from colofunc.api.placement import local, place, unshard
+from colofunc.api.train import TrainState, train_step
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P
 from colofunc.runtime.launch import launch
+from colofunc.transforms.accumulate import accumulate
+from colofunc.transforms.pipeline import pipeline, stage_boundary
+from colofunc.transforms.remat import remat
+from colofunc.transforms.shard import shard
+from colofunc.transforms.zero import zero
 
-__all__ = ["Error", "Mesh", "P", "launch", "rank", "world_size"]
+__all__ = [
+    "Error",
+    "Mesh",
+    "P",
+    "TrainState",
+    "accumulate",
+    "from_module",
+    "grad",
+    "jit",
+    "launch",
+    "local",
+    "optim",
+    "pipeline",
+    "place",
+    "rank",
+    "remat",
+    "shard",
+    "stage_boundary",
+    "train_step",
+    "unshard",
+    "value_and_grad",
+    "world_size",
+    "zero",
+]

@@ -97,3 +97,8 @@ def outside_trace() -> Iterator[None]:
 def below_autograd() -> Any:
     """Skips autograd's bookkeeping as inference mode does, but makes ordinary tensors."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines the op by other ops alone."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")

@@ -1,7 +1,9 @@
 """The one error class, and the helpers that make its messages precise."""
 
+import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INTERNAL = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<")
+_INTERNAL = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__, "<")
 _USERS = (_PACKAGE + "models", _PACKAGE + "cli", "<stdin", "<string", "<ipython", "<python-input")
 _LISTED = 12
 
@@ -20,14 +22,15 @@ class Error(Exception):
     __module__ = "colofunc"
 
 
-def user_line() -> str:
-    """The innermost `file:line` on the stack that is model code, not torch or the machinery here."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+def user_line(error: BaseException | None = None) -> str:
+    """The innermost `file:line` that is model code and not machinery, on the stack or in an error's traceback."""
+    frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe(1))
+    if error is not None:
+        frames = [*traceback.walk_tb(error.__traceback__)][::-1]
+    for frame, line in frames:
         file = frame.f_code.co_filename
         if not file.startswith(_INTERNAL) or file.startswith(_USERS):
-            return f"{file}:{frame.f_lineno}"
-        frame = frame.f_back
+            return f"{file}:{line}"
     return "an unknown line"
 
 

@@ -1,6 +1,7 @@
 """The job's processes: the default process group, the groups made from it, and agreement among ranks."""
 
 import atexit
+import contextlib
 import math
 import os
 from datetime import timedelta
@@ -29,12 +30,16 @@ def timeout() -> timedelta:
 
 
 def take_cores(index: int, count: int) -> None:
-    """Gives one of `count` CPU ranks on this host its own cores, which halves the latency of small messages."""
+    """Gives one of `count` CPU ranks on this host its own cores."""
     pinnable = hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if pinnable else list(range(os.cpu_count() or 1))
     each = len(cores) // count
     if pinnable and each:
         os.sched_setaffinity(0, cores[index * each : (index + 1) * each])
+        # gloo's I/O thread spins while the main thread holds a socket's lock. If waking it may preempt that thread,
+        # they share a core for a whole time slice: 4 ms for a message that takes 0.1. Batch threads never preempt.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(each, 1))
 

@@ -1,0 +1,1 @@
+"""The public calls: transformed functions, placed tensors and runners."""

@@ -1,0 +1,86 @@
+"""`from_module`: an `nn.Module` as params and a pure function."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from colofunc.api.function import Function
+from colofunc.core import tree
+from colofunc.core.errors import Error, listing
+from colofunc.graph import trace
+
+Tensor = torch.Tensor
+Wrapper = Callable[[Function], Function]
+
+
+def from_module(
+    module: torch.nn.Module, training: bool | None = None, wrap: Mapping[str, Wrapper] | None = None
+) -> tuple[dict[str, Tensor], Function]:
+    """`(params, apply)`, where `apply(params, *args, **kwargs)` is `module(*args, **kwargs)` with those weights.
+
+    >>> params, apply = from_module(torch.nn.Linear(2, 3))
+    >>> list(params), apply(params, torch.ones(2)).shape
+    (['weight', 'bias'], torch.Size([3]))
+
+    `params` is flat, by `state_dict` name, with a tied weight once, and shares the module's memory. `apply` keeps the
+    mode that `training` gives (by default each submodule's mode now), and stops the gradient of buffers and frozen
+    parameters. `wrap` maps globs to transforms for the outermost submodules that match: `{"layers.*": cf.remat}`.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise Error(f"from_module(): expected an nn.Module, not a {type(module).__name__}.")
+    state = {name: x for name, x in module.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    first: dict[int, str] = {}
+    names = {name: first.setdefault(id(x), name) for name, x in state.items()}
+    params = {name: state[name].detach() for name in first.values()}
+    frozen = {name for name in params if not state[name].requires_grad}
+    modes = {part: part.training if training is None else training for part in module.modules()}
+    wrappers = _wrappers(module, wrap or {})
+    expected = set(params)
+
+    def apply(params: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        if odd := sorted(expected ^ set(params)):
+            raise Error(f"apply(): these names are in only one of the params and the module:{listing(odd)}".rstrip())
+        weights = {name: params[name].detach() if name in frozen else params[name] for name in expected}
+        with contextlib.ExitStack() as stack:
+            for part, mode in modes.items():
+                stack.enter_context(_set(part, "training", mode))
+                if getattr(getattr(part, "config", None), "use_cache", False):
+                    stack.enter_context(_set(part.config, "use_cache", False))
+                if getattr(part, "gradient_checkpointing", False) is True:
+                    stack.enter_context(_set(part, "_gradient_checkpointing_func", _recomputed))
+            for part, wrapper in wrappers.items():
+                stack.enter_context(_set(part, "forward", wrapper(part.forward)))
+            tied = {name: weights[source] for name, source in names.items()}
+            return torch.func.functional_call(module, tied, args, kwargs, tie_weights=False)
+
+    return params, apply
+
+
+def _wrappers(module: torch.nn.Module, wrap: Mapping[str, Wrapper]) -> dict[torch.nn.Module, Wrapper]:
+    parts = {name: part for name, part in module.named_modules() if name}
+    found: dict[str, Wrapper] = {}
+    for name, glob in zip(parts, tree.first_matches("from_module()", wrap, list(parts))):
+        runs = type(parts[name]).forward is not torch.nn.Module.forward  # a ModuleList does not
+        if glob is not None and runs and not any(name.startswith(f"{outer}.") for outer in found):
+            found[name] = wrap[glob]
+    return {parts[name]: wrapper for name, wrapper in found.items()}
+
+
+def _recomputed(fn: Function, *args: Any, **kwargs: Any) -> Any:
+    """Hugging Face's gradient checkpointing, whose own form would recompute with the module's weights and not ours."""
+    with tracer.scope() if (tracer := trace.active()) else contextlib.nullcontext():
+        return fn(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _set(target: Any, name: str, value: Any) -> Iterator[None]:
+    had, before = name in vars(target), vars(target).get(name)
+    vars(target)[name] = value
+    try:
+        yield
+    finally:
+        vars(target).pop(name)
+        if had:
+            vars(target)[name] = before

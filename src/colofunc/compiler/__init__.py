@@ -1,0 +1,1 @@
+"""From a function and its transforms to one rank's program."""

@@ -1,0 +1,98 @@
+"""The phases after planning, in order. No other process is needed to build any rank's program."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from colofunc.compiler.fuse import fuse_sums, fuse_updates
+from colofunc.compiler.lower import Lowering, group_of
+from colofunc.compiler.memory import Memory
+from colofunc.compiler.overlap import bucket_bytes, overlap
+from colofunc.compiler.planning import Planned
+from colofunc.compiler.recompute import recompute
+from colofunc.compiler.unroll import unroll
+from colofunc.core.mesh import coordinates
+from colofunc.core.program import Group, Program, registers
+from colofunc.graph.ir import Graph, Node, Value, replace_values
+from colofunc.partition.partition import partition
+from colofunc.partition.route import LOCAL, move_of
+
+
+@dataclass(frozen=True)
+class Built:
+    program: Program
+    graph: Graph  # partitioned, so its inputs and outputs have their layouts
+    fallbacks: list[Node]
+
+
+def build(
+    planned: Planned, mesh: dict[str, int], rank: int, device: torch.device, donated: Mapping[Value, Value | None]
+) -> Built:
+    """`donated` has the inputs whose memory the program may take, each with the output that succeeds it, if any."""
+    source, space = planned.problem.graph, planned.problem.space
+    partitioned = partition(planned.problem)
+    graph = fuse_updates(recompute(partitioned.graph))
+
+    inputs, outputs = dict(zip(source.inputs, graph.inputs)), dict(zip(source.outputs, graph.outputs))
+    into = {
+        outputs[new]: inputs[old] for old, new in donated.items() if new and outputs[new].layout == inputs[old].layout
+    }
+    lowering = Lowering(graph, space, mesh, rank, device, into)
+    results = unroll(graph, planned, lowering)
+
+    held = [value for value in graph.inputs if value.layout.holds(lowering.at)]
+    state_bytes = sum(math.prod(v.layout.local_shape(v.shape, space.sizes, {})) * v.dtype.itemsize for v in held)
+    tasks = fuse_sums(overlap(lowering.tasks, bucket_bytes(state_bytes)), results)
+    memory = Memory(tasks, results, {register for value in donated if (register := lowering.given(inputs[value]))})
+
+    read = {register for each in memory.instructions for register in registers((each.args, each.kwargs))}
+    program = Program(
+        inputs=tuple(register if (register := lowering.given(value)) in read else None for value in graph.inputs),
+        constants={register: tensor for register, tensor in lowering.constants.items() if register in read},
+        instructions=tuple(memory.instructions),
+        outputs=tuple(memory.outputs),
+        groups=_groups(graph, mesh),
+        digest=_digest(graph, planned, mesh),
+    )
+    return Built(program, graph, partitioned.fallbacks)
+
+
+def _groups(graph: Graph, mesh: dict[str, int]) -> tuple[Group, ...]:
+    kinds = {
+        (
+            node.args[1] == "send",
+            *((axis, getattr(node.args[0].layout[axis], "ranks", None)) for axis in node.args[2]),
+        ): node
+        for node in graph.nodes
+        if move_of(node) not in (None, *LOCAL)
+    }
+    places = [coordinates(mesh, rank) for rank in range(math.prod(mesh.values()))]
+    groups = {
+        group_of(node, mesh, at)
+        for node in kinds.values()
+        for at in places
+        if not any(at[axis] for axis in node.args[2])
+    }
+    return tuple(sorted(groups))
+
+
+def _digest(graph: Graph, planned: Planned, mesh: dict[str, int]) -> str:
+    names: dict[Value, str] = {}
+
+    def name(value: Value) -> str:
+        return names.setdefault(value, f"%{len(names)}")
+
+    lines = [str(mesh), str(planned.schedule)]
+    lines += [f"{name(value)} {value} {value.layout}" for value in (*graph.inputs, *graph.constants)]
+    for node in graph.nodes:
+        arguments = replace_values((node.args, tuple(node.kwargs.items())), name)
+        lines.append(f"{node.op} {_text(arguments)} {node.stage} {[(name(v), v, str(v.layout)) for v in node.outputs]}")
+    lines.append(str([name(value) for value in graph.outputs]))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _text(item: object) -> str:
+    return f"({', '.join(map(_text, item))})" if isinstance(item, tuple) else str(item)

@@ -1,0 +1,65 @@
+"""Joins ops that one kernel does faster, once partitioning has shown that nothing moves between them."""
+
+from collections import Counter
+
+import torch
+
+from colofunc.compiler.task import Task
+from colofunc.core.program import Instruction, Register
+from colofunc.graph import adamw, ops
+from colofunc.graph.ir import Graph, Node, Value, name_of
+
+
+def fuse_updates(graph: Graph) -> Graph:
+    """`param + adamw(param, ...).update` becomes one step, which can then run in place."""
+    readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    steps: dict[Node, Node | None] = {}
+    for node in graph.nodes:
+        if name_of(node.op) != "add" or len(node.inputs) != 2 or node.arg("alpha") != 1:
+            continue
+        for param, update in (node.inputs, node.inputs[::-1]):
+            source = update.made_by(adamw.ADAMW)
+            if source and source.outputs[0] is update and source.args[0] is param and readers[update] == 1:
+                _, grad, mu, nu, *rest = source.args
+                if len({(x.shape, x.dtype, x.layout) for x in (param, grad, mu, nu)}) == 1:
+                    results: tuple[Value, ...] = (node.outputs[0], *source.outputs[1:])
+                    steps[source] = Node(adamw.STEP, ((param, mu, nu, grad), *rest), {}, results, source.origin)
+                    steps[node] = None
+    nodes = [fused for node in graph.nodes if (fused := steps.get(node, node))]
+    return Graph(graph.inputs, graph.constants, nodes, graph.outputs)
+
+
+def fuse_sums(tasks: list[Task], outputs: list[Register | None]) -> list[Task]:
+    """A matmul or a scatter whose result is only added to something adds it there itself: a bias, or an accumulator."""
+    readers = Counter([*outputs, *(register for task in tasks for register in task.reads)])
+    fused: list[Task] = []
+    for task in tasks:
+        add = task.instruction
+        if fused and add.call is torch.add and add.kwargs.get("alpha", 1) == 1 and len(task.reads) == 2:
+            term = fused[-1].instruction.results
+            if isinstance(term, Register) and term in add.args and readers[term] == 1:
+                other = add.args[add.args[0] is term]
+                if (term.shape, term.dtype) == (task.writes[0].shape, other.dtype):
+                    task = _absorb(fused, other, add, readers) or task
+        fused.append(task)
+    return fused
+
+
+def _absorb(tasks: list[Task], other: Register, add: Instruction, readers: Counter[Register | None]) -> Task | None:
+    """Takes the tasks that make a term off the list, and gives one that adds it to `other`."""
+    term = tasks[-1].instruction
+    if term.call is torch.mm:
+        tasks.pop()
+        return Task(
+            Instruction(torch.addmm, (other, *term.args), add.results, source=term.source), in_place=torch.Tensor.addmm_
+        )
+    if term.call is ops.ADD_AT.kernel and other.shape == term.args[0].shape and readers[term.args[0]] == 1:
+        for index in range(len(tasks) - 2, max(len(tasks) - 16, -1), -1):
+            base = tasks[index].instruction
+            if base.results is term.args[0] and base.call is torch.full and base.args[1] == 0:
+                del tasks[-1], tasks[index]
+                return Task(
+                    Instruction(term.call, (other, *term.args[1:]), add.results, source=term.source),
+                    in_place=ops.add_at,
+                )
+    return None

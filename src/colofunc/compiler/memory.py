@@ -1,0 +1,133 @@
+"""Writes results over arguments that nobody reads again, and frees every register at its last use."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from colofunc.compiler.task import Task
+from colofunc.core.program import Instruction, Register, Start, Wait, registers
+
+
+@dataclass(eq=False)
+class _Buffer:
+    bytes: int
+    until: int  # the last task that needs what it holds
+    ours: bool  # made by the program, or donated to it
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _replaced(item: Any, old: Register, new: Register, count: list[int]) -> Any:
+    """With the first `old` replaced."""
+    if isinstance(item, tuple) and type(item) is tuple:
+        return tuple(_replaced(inner, old, new, count) for inner in item)
+    if item is old and not count:
+        count.append(1)
+        return new
+    return item
+
+
+class Memory:
+    def __init__(self, tasks: list[Task], outputs: list[Register | None], donated: set[Register]) -> None:
+        self.instructions: list[Instruction] = []
+        self._donated = donated
+        self._buffers: dict[Register, _Buffer] = {}
+        self._overlapping: set[Register] = set()  # views in which elements share memory
+
+        self._until = dict.fromkeys(filter(None, outputs), len(tasks))  # counting the uses of views
+        for index in reversed(range(len(tasks))):
+            task = tasks[index]
+            for register in task.reads:
+                self._until.setdefault(register, index)
+            if task.view:
+                base = task.reads[0]
+                self._until[base] = max(self._until[base], self._until.get(task.writes[0], index))
+        self._waits = {task.reads[0]: task for task in tasks if isinstance(task.instruction.call, Wait)}
+
+        for index, task in enumerate(tasks):
+            self._visit(index, task)
+        taken: set[_Buffer] = set()
+        self.outputs = [register and self._hand_out(register, taken) for register in outputs]
+        _mark_frees(self.instructions, self.outputs)
+
+    def _buffer(self, register: Register) -> _Buffer:
+        if register not in self._buffers:  # an input or a constant
+            self._buffers[register] = _Buffer(register.bytes, self._until.get(register, -1), register in self._donated)
+        return self._buffers[register]
+
+    def _take_over(self, buffer: _Buffer, result: Register) -> None:
+        self._buffers[result], buffer.until = buffer, max(buffer.until, self._until.get(result, -1))
+
+    def _writable(self, register: Register, index: int, reads: Iterable[Register]) -> bool:
+        buffer = self._buffer(register)
+        alone = sum(self._buffer(other) is buffer for other in reads) <= 1
+        return buffer.ours and buffer.until <= index and alone and register not in self._overlapping
+
+    def _copied(self, register: Register, call: Any = _copy) -> Register:
+        copy = Register(register.shape, register.dtype)
+        self.instructions.append(Instruction(call, (register,), copy))
+        self._buffers[copy] = _Buffer(copy.bytes, -1, True)
+        return copy
+
+    def _visit(self, index: int, task: Task) -> None:
+        instruction, reads, results = task.instruction, task.reads, task.writes
+        if task.view:
+            self._buffers[results[0]] = self._buffer(reads[0])
+            if task.view == "overlapping" or reads[0] in self._overlapping:
+                self._overlapping.add(results[0])
+        elif task.in_place and len(results) == 1:
+            commutes = instruction.call in (torch.add, torch.mul) and len(reads) == 2 and not instruction.kwargs
+            for position, x in enumerate(instruction.args[: 1 + commutes]):
+                alike = isinstance(x, Register) and (x.shape, x.dtype) == (results[0].shape, results[0].dtype)
+                if alike and self._writable(x, index, reads):
+                    instruction.call, instruction.args = task.in_place, instruction.args[:: -1 if position else 1]
+                    self._take_over(self._buffer(x), results[0])
+                    break
+
+        free = [self._writable(register, index, reads) for register, _ in task.overwrites]
+        for (register, result), writable in zip(task.overwrites, free):
+            if not writable:
+                instruction.args = _replaced(instruction.args, register, register := self._copied(register), [])
+            self._take_over(self._buffer(register), result)
+        if isinstance(instruction.call, Start):
+            self._start(index, task)
+        for result in results:
+            self._buffers.setdefault(result, _Buffer(result.bytes, self._until.get(result, -1), True))
+        self.instructions.append(instruction)
+
+    def _start(self, index: int, task: Task) -> None:
+        wait, reads = self._waits[task.writes[0]], task.reads
+        if task.into:
+            targets = []
+            for source, result in zip(reads, wait.writes):
+                target = task.into.get(result)
+                others = [source, *(register for register in reads if register is not source)][1:]
+                if target and self._writable(target, index, [target, *others]):
+                    self._take_over(self._buffer(target), result)
+                    targets.append(target)
+                else:
+                    targets.append(None)
+            task.instruction.args += (tuple(targets),)
+        for register in reads:  # in flight until the wait
+            buffer = self._buffer(register)
+            buffer.until = max(buffer.until, self._until[task.writes[0]])
+
+    def _hand_out(self, register: Register, taken: set[_Buffer]) -> Register:
+        """An output is dense, and shares memory with no other output and no input that the caller still has."""
+        buffer = self._buffer(register)
+        if buffer.ours and buffer not in taken and buffer.bytes == register.bytes and register not in self._overlapping:
+            taken.add(buffer)
+            return self._copied(register, torch.Tensor.contiguous)
+        return self._copied(register)
+
+
+def _mark_frees(instructions: list[Instruction], outputs: list[Register | None]) -> None:
+    seen = set(outputs)
+    for instruction in reversed(instructions):
+        used = dict.fromkeys(registers((instruction.args, instruction.kwargs, instruction.results)))
+        instruction.frees = tuple(register for register in used if register not in seen)
+        seen.update(used)

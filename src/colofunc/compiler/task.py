@@ -1,0 +1,34 @@
+"""An instruction, with what the compiler's last passes must know of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from colofunc.core.program import Instruction, Register, registers
+
+# When a task may run, once its place in the list is reached.
+Pace = Literal[
+    "now",  # the schedule waits for it
+    "later",  # it may wait, for a fuller bucket or for communication in flight
+    "ahead",  # a gather of weights, which starts before its place
+    "in order",  # traffic between stages, whose order all ranks share
+]
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    instruction: Instruction
+    pace: Pace = "now"
+    weight: int = 0  # bytes towards a bucket, counted alike on all ranks
+    view: Literal["plain", "overlapping"] | None = None  # whether the result is a view of the first argument
+    in_place: Callable[..., Any] | None = None  # the same call, writing its result over the first argument
+    overwrites: list[tuple[Register, Register]] = field(default_factory=list)  # arguments, and what each becomes
+    into: dict[Register, Register] = field(default_factory=dict)  # for a result, a donated buffer that could take it
+
+    @property
+    def reads(self) -> list[Register]:
+        return registers((self.instruction.args, self.instruction.kwargs))
+
+    @property
+    def writes(self) -> list[Register]:
+        return registers(self.instruction.results)

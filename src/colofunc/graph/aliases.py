@@ -1,0 +1,153 @@
+"""Removes views and mutation while tracing.
+
+Every traced tensor is a window on a buffer. A buffer's contents are one value of the graph. Reading a window
+replays its view ops on that value, and writing to one runs them backwards to make the buffer's next value.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from colofunc.core import compat
+from colofunc.core.errors import Error, user_line
+from colofunc.core.layout import Shape
+from colofunc.graph import ops
+from colofunc.graph.builder import Builder
+from colofunc.graph.ir import Op, Value, name_of, named_arguments
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"}
+_SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
+
+
+class Window(NamedTuple):
+    shape: Shape
+    strides: Shape
+    offset: int
+    dtype: torch.dtype
+    conjugated: bool
+    negated: bool
+
+    @staticmethod
+    def of(x: torch.Tensor) -> "Window":
+        return Window(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype, x.is_conj(), x.is_neg())
+
+
+class _Step(NamedTuple):
+    op: Op
+    args: tuple[Any, ...]
+    shape: Shape
+
+
+@dataclass
+class _Buffer:
+    storage: Any  # held so that its id is not reused
+    whole: Window
+    values: dict[Window, Value]
+    writable: bool
+    views: dict[Window, tuple[Window, list[_Step]]] = field(default_factory=dict)
+
+
+class Aliases:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._buffers: dict[int, _Buffer] = {}
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return compat.storage_id(tensor) in self._buffers
+
+    def sees(self, tensor: torch.Tensor) -> bool:
+        """Whether a recorded op made this window."""
+        buffer, window = self._buffers[compat.storage_id(tensor)], Window.of(tensor)
+        return window == buffer.whole or window in buffer.views
+
+    def define(self, tensor: torch.Tensor, value: Value, writable: bool = True) -> None:
+        """Makes `tensor` the whole of a new buffer."""
+        window = Window.of(tensor)
+        self._buffers[compat.storage_id(tensor)] = _Buffer(tensor.untyped_storage(), window, {window: value}, writable)
+
+    def view(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], parent: Window, result: Any) -> None:
+        """Notes that a view op made `result`, a tensor or a list of them, from the window `parent`."""
+        start = 0
+        for tensor in result if isinstance(result, list | tuple) else [result]:
+            window, buffer = Window.of(tensor), self._buffers[compat.storage_id(tensor)]
+            steps, start = _steps(op, named_arguments(op, args, kwargs), parent, window, start)
+            if steps and window != buffer.whole:
+                buffer.views.setdefault(window, (parent, steps))
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        return self._read(self._buffers[compat.storage_id(tensor)], Window.of(tensor))
+
+    def _path(self, buffer: _Buffer, window: Window) -> tuple[Window, list[_Step]]:
+        if window in buffer.views:
+            return buffer.views[window]
+        return buffer.whole, [_Step(ops.STRIDED, (buffer.whole.strides, *window[:3]), window.shape)]
+
+    def _read(self, buffer: _Buffer, window: Window) -> Value:
+        if window not in buffer.values:
+            parent, steps = self._path(buffer, window)
+            buffer.values[window] = self._replay(self._read(buffer, parent), steps, window.dtype)
+        return buffer.values[window]
+
+    def _replay(self, value: Value, steps: list[_Step], dtype: torch.dtype) -> Value:
+        for step in steps:
+            value = self._builder.add(step.op, (value, *step.args), step.shape, dtype)
+        return value
+
+    def write(self, tensor: torch.Tensor, value: Value) -> None:
+        buffer, window = self._buffers[compat.storage_id(tensor)], Window.of(tensor)
+        if not buffer.writable:
+            raise Error(
+                f"{user_line()} changes a closed-over tensor in place, which a traced function cannot do. "
+                "Put the tensor in params, where train_step carries its new value."
+            )
+        values = {window: (value := self._builder.conformed(value, window.shape, window.dtype))}
+        while window != buffer.whole:
+            window, steps = self._path(buffer, window)
+            for count in reversed(range(len(steps))):
+                before = self._replay(self._read(buffer, window), steps[:count], window.dtype)
+                value = self._undo(steps[count], before, value)
+            values[window] = value
+        buffer.values = values
+
+    def _undo(self, step: _Step, before: Value, part: Value) -> Value:
+        """`before`, with `part` where the step looks."""
+        op, args = ops.WRITE_VIEW, tuple[Any, ...]((before, part, step.op, step.args))
+        if step.op is ops.RESHAPE:
+            op, args = ops.RESHAPE, (part, before.shape)
+        elif step.op is ops.PERMUTE:
+            op, args = ops.PERMUTE, (part, tuple(map(step.args[0].index, range(len(before.shape)))))
+        elif step.op is ops.SLICE:
+            op, args = ops.WRITE_SLICE, (before, part, *step.args)
+        elif step.op is ops.EXPAND:
+            op, args = ops.WRITE_VIEW, (before, part, torch.ops.aten.expand.default, step.args)
+        return self._builder.add(op, args, before.shape, before.dtype)
+
+
+def _steps(op: Op, named: dict[str, Any], parent: Window, window: Window, start: int) -> tuple[list[_Step], int]:
+    """One result of a view op in primitives, and where the op's next result starts."""
+    name, shape, rank = name_of(op).removesuffix("_"), window.shape, len(parent.shape)
+    reshape = _Step(ops.RESHAPE, (shape,), shape)
+    if window == parent or name in ("as_strided", "resize", "resize_as"):
+        return [], 0  # the window alone says which elements these are
+    if name in _RESHAPES and window.dtype == parent.dtype:
+        return [reshape], 0
+    if name == "expand":
+        return [_Step(ops.EXPAND, (shape,), shape)], 0
+    if name in ("permute", "transpose", "t"):
+        order = [dim % rank for dim in named.get("dims", range(rank))]
+        if name != "permute":
+            first, second = named.get("dim0", 0), named.get("dim1", -1)
+            order[first], order[second] = order[second], order[first]
+        return [_Step(ops.PERMUTE, (tuple(order),), shape)], 0
+    if name in ("slice", "select") or name in _SPLITS:
+        dim = named["dim"] % rank
+        length = shape[dim] if len(shape) == rank else 1
+        stop, step = start + length, 1
+        if name == "slice":
+            start, stop, step = slice(named["start"], named["end"], named["step"]).indices(parent.shape[dim])
+        elif name == "select":
+            start, stop = named["index"] % parent.shape[dim], named["index"] % parent.shape[dim] + 1
+        sliced = (*parent.shape[:dim], length, *parent.shape[dim + 1 :])
+        return [_Step(ops.SLICE, (dim, start, max(start, stop), step), sliced), reshape], stop
+    return [_Step(op, tuple(named.values())[1:], shape)], 0

@@ -1,0 +1,28 @@
+"""A rough time for each node, in the floating-point operations that a matmul would do in that time."""
+
+import math
+
+from colofunc.graph.ir import Node, Primitive, name_of
+
+PER_BYTE_TOUCHED = 4
+PER_BYTE_SENT = 20
+
+
+def flops(node: Node) -> int:
+    """Of the ops that do far more arithmetic than they touch memory; 0 for the others."""
+    name, out = name_of(node.op), node.outputs[0]
+    if name in ("mm", "bmm"):
+        return 2 * out.numel * node.inputs[0].shape[-1]
+    if name == "convolution":
+        positions = node.inputs[0] if node.arg("transposed") else out
+        return 2 * positions.numel * math.prod(node.inputs[1].shape[1:])
+    if name == "colofunc::attention":
+        return 4 * out.numel * node.inputs[1].shape[2]
+    return 0
+
+
+def cost(node: Node) -> int:
+    if isinstance(node.op, Primitive) and node.op.view:
+        return 0
+    read = node.outputs if name_of(node.op) in ("index", "colofunc::take", "colofunc::pick") else node.inputs
+    return flops(node) or PER_BYTE_TOUCHED * sum(value.bytes for value in (*read, *node.outputs))

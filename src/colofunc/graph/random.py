@@ -1,0 +1,169 @@
+"""Random ops as pure functions of a key, the op's number in the trace, and each element's global position.
+
+So any piece of a draw can be made alone, the same on every mesh, and making it twice gives the same bits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+
+from colofunc.core.errors import Error, user_line
+from colofunc.core.layout import Shape
+from colofunc.graph import trace
+from colofunc.graph.ir import Primitive
+
+Tensor = torch.Tensor
+Kind = Literal["uniform", "normal"] | float  # a number is the probability of True
+
+_CPU_BLOCK = 1 << 16  # elements hashed at once, so that the passes over them stay in cache
+
+
+class OwnGenerator(Error):
+    """The function draws from a torch.Generator, whose stream no key can reproduce."""
+
+
+def _signed(number: int, bits: int) -> int:
+    return (number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """A bijection that spreads every bit over all of them, in place: SplitMix64's finalizer, or lowbias32."""
+    bits = 8 * x.element_size()
+    rounds = [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]
+    for shift, factor in rounds if bits == 64 else [(16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)]:
+        x ^= (x >> shift).bitwise_and_((1 << bits - shift) - 1)
+        if factor != 1:
+            x *= _signed(factor, bits)
+    return x
+
+
+def _fold(key: Tensor, data: Tensor | int) -> Tensor:
+    return _scramble(_scramble(key + _signed(0x9E3779B97F4A7C15, 64)) + data)
+
+
+def _convert(bits: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
+    if not isinstance(kind, str):
+        return bits < min(round(kind * 2**32), 2**32 - 1) - 2**31 if kind < 1 else torch.ones_like(bits)
+    kept, wide = (32, dtype) if dtype == torch.float64 else (23, torch.float32)
+    centred = (bits >> 32 - kept).to(wide).add_(0.5).mul_(2.0 ** (1 - kept))  # strictly inside (-1, 1)
+    if kind == "normal":
+        return centred.erfinv_().mul_(math.sqrt(2))
+    return centred.add_(1).mul_(0.5).clamp_(max=1 - torch.finfo(dtype).eps / 2)
+
+
+def _draw(
+    key: Tensor, number: int, shape: Shape, kind: Kind, dtype: torch.dtype, positions: Sequence[Tensor | None] = ()
+) -> Tensor:
+    """The piece of a draw at `positions`, which lists the wanted indices of each dim (None for all)."""
+    indices = [
+        torch.arange(length, device=key.device) if found is None else found
+        for length, found in zip(shape, positions or [None] * len(shape))
+    ]
+    key, rows = _fold(key, number), key.new_zeros(1)
+    for length, index in zip(shape, indices[:-1]):
+        rows = (rows[:, None] * length + index).flatten()
+    columns = _scramble(((indices[-1] if shape else rows) + (key >> 32)).int())
+    rows = _scramble((rows + key).int())
+
+    out = key.new_empty((len(rows), len(columns)), dtype=dtype)
+    height = max(1, _CPU_BLOCK // max(1, len(columns))) if key.is_cpu else max(1, len(rows))
+    for block, part in zip(rows.split(height), out.split(height)):
+        part.copy_(_convert(_scramble(block[:, None] ^ columns), kind, dtype))
+    return out.view([len(index) for index in indices])
+
+
+FOLD = Primitive("fold", _fold)
+DRAW = Primitive("draw", _draw)
+
+
+def fold(key: Tensor, data: Tensor) -> Tensor:
+    """A new key for each value of `data`."""
+    return trace.current().apply(FOLD, key, data, out=torch.empty((), dtype=torch.int64))
+
+
+def _sample(shape: Sequence[int], kind: Kind, dtype: torch.dtype) -> Tensor:
+    tracer = trace.current()
+    if tracer.key is None:
+        raise Error(
+            f"{user_line()} draws random numbers, and this call has no seed. "
+            "Pass seed= to jit, grad or value_and_grad's function; train_step has its own."
+        )
+    if dtype.is_complex:
+        raise Error(f"{user_line()} draws complex numbers. Draw the real and imaginary parts.")
+    tracer.draws += 1
+    return tracer.apply(DRAW, tracer.key, tracer.draws, tuple(shape), kind, dtype, out=torch.empty(shape, dtype=dtype))
+
+
+def _uniform(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return _sample(like.shape, "uniform", dtype or like.dtype)
+
+
+def _wide(like: Tensor) -> Tensor:
+    return _uniform(like, torch.promote_types(like.dtype, torch.float32))
+
+
+def _normal(out: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:
+    noise = _sample(out.shape, "normal", out.dtype)
+    noise = noise if isinstance(std, int | float) and std == 1 else noise * std
+    return noise if isinstance(mean, int | float) and mean == 0 else noise + mean
+
+
+def _bernoulli(out: Tensor, self: Tensor, p: Any = None, **_: Any) -> Tensor:
+    p = self if p is None else p
+    return _wide(out) < p if isinstance(p, Tensor) else _sample(out.shape, float(p), torch.bool)
+
+
+def _dropout(out: Any, input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    p = 0.0 if train is False else p
+    kept = _sample(input.shape, 1.0 - p, torch.bool)
+    return torch.ops.aten.native_dropout_backward(input, kept, 1 / (1 - p) if p < 1 else 0.0), kept
+
+
+def _integers(out: Tensor, **named: Any) -> Tensor:
+    low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
+    if high is None:
+        return NotImplemented
+    upper, lower = ((_uniform(out, torch.float64) * 2**31).long() for _ in range(2))
+    return (upper * 2**31 + lower) % (high - low) + low
+
+
+def _multinomial(out: Tensor, self: Tensor, num_samples: int, replacement: bool, **_: Any) -> Tensor:
+    if not replacement or num_samples == 1:
+        return (self / -_wide(self).log()).topk(num_samples).indices
+    totals = self.double().cumsum(-1)
+    return torch.searchsorted(totals, _uniform(out, torch.float64) * totals[..., -1:])
+
+
+_DEFINITIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("rand", "rand_like"), lambda out, **_: _uniform(out)),
+    **dict.fromkeys(("randn", "randn_like", "normal", "normal_functional"), _normal),
+    **dict.fromkeys(("randint", "randint_like", "random"), _integers),
+    "uniform": lambda out, **named: _uniform(out) * (named["to"] - named["from"]) + named["from"],
+    "bernoulli": _bernoulli,
+    "native_dropout": _dropout,
+    "multinomial": _multinomial,
+    "randperm": lambda out, **_: _uniform(out, torch.float64).argsort(stable=True),
+    "exponential": lambda out, lambd, **_: -_wide(out).log() / lambd,
+    "log_normal": lambda out, **named: _normal(out, **named).exp(),
+    "cauchy": lambda out, median, sigma, **_: median + sigma * (math.pi * (_wide(out) - 0.5)).tan(),
+    "geometric": lambda out, p, **_: (_wide(out).log() / math.log1p(-p)).ceil(),
+}
+
+
+def definition(name: str) -> Callable[..., Any]:
+    """The keyed form of one of torch's seeded ops."""
+
+    def keyed(out: Any, /, **named: Any) -> Any:
+        if named.get("generator") is not None:
+            raise OwnGenerator(f"{user_line()} draws from a torch.Generator. Drop it: seed= keys random ops.")
+        if named.get("dropout_p") == 0 or named.get("training") is False:
+            return NotImplemented  # it draws nothing
+        named.pop("out", None)
+        found = _DEFINITIONS.get(name.removesuffix("_"), lambda out, **_: NotImplemented)(out, **named)
+        if found is NotImplemented:
+            raise Error(f"{user_line()} calls the random op {name}, which has no keyed form. Build it on torch.rand.")
+        return found
+
+    return keyed

@@ -1,0 +1,91 @@
+"""What a transform is, and the plan that its passes fill in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from colofunc.core.errors import Error
+from colofunc.core.layout import REPLICATED, Layout
+from colofunc.core.spec import Axes
+from colofunc.graph.ir import Graph, Node, Value
+from colofunc.graph.microbatch import TimeAxis
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor among the function's arguments."""
+
+    path: str
+    value: Value  # as the function sees it
+    given: Layout | None = None  # if it arrived placed
+    axes: Axes | None = None  # as the layout phase asks; None if nobody did
+    by_default: bool = False  # whether `axes` is a default of the storage phase
+
+    # From the storage phase on:
+    used: Layout = REPLICATED
+    stored: Layout = REPLICATED
+    gradient: Layout = REPLICATED
+    moments: Layout = REPLICATED
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A cut of the forward pass over a mesh axis."""
+
+    axis: str
+    of: dict[Node, int]  # for each node of `Plan.work`
+    schedule: Any  # a `Schedule`, from the floor beside this one
+
+
+@dataclass(eq=False)
+class Plan:
+    graph: Graph
+    sizes: dict[str, int]  # of the mesh's axes; empty where there is no mesh
+    params: list[Leaf]
+    batch: list[Leaf]
+    rest: list[Leaf]
+    time: list[TimeAxis] = field(default_factory=list)  # the slowest first
+    scattered_early: set[str] = field(default_factory=set)  # axes that reduce gradients after each microbatch
+    stages: Stages | None = None
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return [*self.params, *self.batch, *self.rest]
+
+    def work(self, role: str = "forward") -> list[Node]:
+        """The nodes that combine the batch with the params. A schedule runs these; the others run when needed."""
+        weighted, fed = (self.graph.downstream(leaf.value for leaf in leaves) for leaves in (self.params, self.batch))
+        both = weighted & fed
+        return [node for node in self.graph.nodes if node.origin.role == role and node.outputs[0] in both]
+
+    def add_time(self, axis: TimeAxis) -> None:
+        if any(other.name == axis.name for other in self.time):
+            raise Error(f"{axis.name} is applied twice to one function. Apply it once, with all the microbatches.")
+        self.time.append(axis)
+
+
+class Transform:
+    """A function wrapper, and a pass for any of the compiler's phases. Each is optional."""
+
+    portable = False  # whether the wrapper is all of it, so that it also works inside another function
+
+    def order(self) -> tuple[str, ...]:
+        """Transforms run in this order, not in the one they were stacked in, which so cannot matter."""
+        return (type(self).__name__,)
+
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The function to call or trace in the place of `fn`."""
+        return fn
+
+    def layout(self, plan: Plan) -> None:
+        """Sets the `axes` of leaves, and adds microbatch axes."""
+
+    def storage(self, plan: Plan) -> None:
+        """Sets where params, gradients and moments are kept. The batch's `axes` are still open."""
+
+    def cut(self, plan: Plan) -> None:
+        """Sets the stages."""
+
+
+def in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
+    return tuple(sorted(transforms, key=lambda transform: transform.order()))

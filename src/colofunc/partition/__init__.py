@@ -1,0 +1,1 @@
+"""Gives every value a layout, and puts a reshard wherever two disagree."""

@@ -1,0 +1,227 @@
+"""Chooses, for each node and axis, the factor on which it runs split.
+
+One pass forward follows the layouts of the inputs. One pass backward then splits the replicated nodes whose
+readers all want a piece, so that no rank makes a whole tensor only to slice it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from colofunc.core.layout import REPLICATED, Layout, Owned, Partial, Placement, Split, Varying, holders, owned
+from colofunc.graph import decompose, ops
+from colofunc.graph.ir import Graph, Node, Value, name_of, named_arguments, replace_values
+from colofunc.graph.trace import Tracer
+from colofunc.partition.route import Space
+from colofunc.partition.rule import Rule
+from colofunc.partition.rules import has_rule, rule_for
+
+_ANCHORED = 1000  # how much dearer it is to move the operand that the user laid out on an axis
+
+
+@dataclass
+class Problem:
+    graph: Graph
+    space: Space
+    fixed: dict[Value, Layout]  # of the graph's inputs, and of the results of PLACE nodes
+    batch: set[Value] = field(default_factory=set)
+    stages: dict[Node, int] = field(default_factory=dict)
+    owners: Sequence[Layout] = ()  # of each stage
+
+
+@dataclass
+class Choice:
+    """A node, with the layouts of its inputs and then of its outputs."""
+
+    node: Node
+    rule: Rule | None
+    layouts: list[Layout]
+    stage: int | None
+
+
+class Propagation:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.space = problem, problem.space
+        self.layouts = defaultdict(lambda: REPLICATED, problem.fixed)
+        self.choices: list[Choice] = []
+        self.fallbacks: list[Node] = []
+        self.stand_ins: dict[Value, Value] = {}  # for the results of nodes that were expanded
+        self._readers = Counter(value for node in problem.graph.nodes for value in node.inputs)
+        self._readers.update(problem.graph.outputs)
+        self._fed = set(problem.batch)
+        self._batch_axes = {axis for value in problem.batch for axis in problem.fixed[value]}
+        for node in problem.graph.nodes:
+            self._visit(node, problem.stages.get(node))
+        self._sink_splits()
+
+    def inputs(self, node: Node) -> list[Value]:
+        return [self.final(value) for value in node.inputs]
+
+    def final(self, value: Value) -> Value:
+        while value in self.stand_ins:
+            value = self.stand_ins[value]
+        return value
+
+    def _visit(self, node: Node, stage: int | None) -> None:
+        rule, inputs = rule_for(node), self.inputs(node)
+        have = [self.layouts[value] for value in inputs]
+        if fixed := node.op is ops.PLACE and node.outputs[0] in self.problem.fixed:
+            layouts = [self.problem.fixed[node.outputs[0]]] * 2
+        else:
+            layouts, gathered = self._choose(
+                node, rule, have, REPLICATED if stage is None else self.problem.owners[stage]
+            )
+            if gathered and rule and rule.expand:
+                return self._expand(node, rule.expand, stage)
+            if gathered and rule is None:
+                self.fallbacks.append(node)
+        self.choices.append(Choice(node, None if fixed else rule, layouts, stage))
+        self.layouts.update(zip(node.outputs, layouts[len(inputs) :]))
+        if not self._fed.isdisjoint(inputs):
+            self._fed.update(node.outputs)
+
+    def _choose(self, node: Node, rule: Rule | None, have: list[Layout], owner: Layout) -> tuple[list[Layout], bool]:
+        """The layouts of the operands, and whether a split input had to be gathered."""
+        layouts, gathered = [REPLICATED] * (len(have) + len(node.outputs)), False
+        given = rule.given if rule else {}
+        if rule and rule.like is not None:
+            layouts = [have[rule.like]] * len(layouts)
+
+        def nesting(axis: str) -> tuple[int, bool]:
+            depth = max((len(getattr(layout[axis], "within", ())) for layout in have), default=0)
+            return depth, axis not in self.space.time
+
+        for axis in sorted(
+            {*given, *owner, *(axis for layout in have for axis in layout)}, key=lambda a: (nesting(a), a)
+        ):
+            found = [layout[axis] for layout in have]
+            placements: Sequence[Placement] | None
+            if axis in given:
+                placements = given[axis]
+            elif rule and rule.like is not None:
+                continue
+            elif owner[axis]:
+                placements = [owner[axis]] * len(layouts)
+            elif Varying() in found:
+                placements = [p if p == Varying() else None for p in found] + [Varying()] * len(node.outputs)
+            else:
+                placements = rule and (
+                    self._pending(node, rule, axis, have) or self._split(node, rule, axis, found, layouts)
+                )
+                placements = placements or self._at_owners(node, axis, found)
+                gathered |= placements is None and any(isinstance(p, Split) for p in found)
+            if placements:
+                layouts = [layout.set(axis, placement) for layout, placement in zip(layouts, placements)]
+        return layouts, gathered
+
+    def _pending(self, node: Node, rule: Rule, axis: str, have: list[Layout]) -> list[Placement] | None:
+        """Leaves a sum pending through a linear op, or starts one where the terms have different owners."""
+        found, size = [layout[axis] for layout in have], self.space.sizes[axis]
+        if any(isinstance(p, Split) for p in found):
+            return None
+        for group in rule.linear:
+            terms = [found[index] for index in group]
+            pending = [index for index in group if isinstance(found[index], Partial) and found[index].op == "sum"]  # type: ignore[union-attr]
+            if len(pending) < sum(isinstance(p, Partial) for p in terms):
+                continue
+            if any(self._readers[node.inputs[index]] > 1 for index in pending):
+                continue  # reduced once for all its readers
+            if len(group) < len(found) and any(getattr(p, "ranks", None) for p in found):
+                continue
+            if axis in self.space.time:
+                # Accumulating at once is cheapest, unless a gradient must first reach its reduce-scatter.
+                owners = {tuple(item for item in layout.items if isinstance(item[1], Owned)) for layout in have}
+                wanted = self.space.scattered_early and node.origin.role == "backward" and len(owners) == 1
+                possible = bool(wanted) and len(pending) == len(found)
+            elif pending:
+                possible = None not in terms or all(node.inputs[index].numel == 1 for index in group)
+            else:
+                possible = not set.intersection(*(set(holders(p, size)) for p in terms))
+            if possible:
+                union = owned((rank for p in terms for rank in holders(p, size)), size)
+                total = Partial("sum", union and union.ranks)
+                return [total if index in group else None for index in range(len(found))] + [total]
+        return None
+
+    def _split(
+        self, node: Node, rule: Rule, axis: str, found: list[Placement], layouts: list[Layout]
+    ) -> list[Placement] | None:
+        """Runs the op on a factor that some input has split: the one that moves the least."""
+        factors = {rule.factor(dims, p): None for dims, p in zip(rule.inputs, found) if isinstance(p, Split)}
+        options = [rule.placements(node, factor) for factor in factors if factor]
+        options = [option for option in options if option and _fit(option, layouts)]
+
+        def moved(option: Any) -> float:
+            total = sum(
+                2.0 * value.bytes for value, p in zip(node.outputs, option[len(found) :]) if isinstance(p, Partial)
+            )
+            for value, have, want in zip(self.inputs(node), found, option):
+                if have != want and isinstance(have, Split):
+                    anchored = (value in self._fed) == (axis in self._batch_axes)
+                    total += value.bytes * (_ANCHORED if anchored else 1) / (self.space.sizes[axis] if want else 1)
+            return total
+
+        return min(options, key=moved) if len(options) > 1 else next(iter(options), None)
+
+    def _at_owners(self, node: Node, axis: str, found: list[Placement]) -> list[Placement] | None:
+        """Runs the op where all its inputs are, or else where the largest is."""
+        size = self.space.sizes[axis]
+        if not any(getattr(p, "ranks", None) for p in found):
+            return None
+        ranks = set.intersection(*(set(holders(p, size)) for p in found))
+        held = [(value.bytes, holders(p, size)) for value, p in zip(node.inputs, found) if getattr(p, "ranks", None)]
+        return [owned(ranks or max(held)[1], size)] * (len(found) + len(node.outputs))
+
+    def _expand(self, node: Node, definition: Callable[..., Any], stage: int | None) -> None:
+        tracer = Tracer(Graph(), torch.device("cpu"), decompose.rewriter(has_rule))
+        with tracer.tracing("forward"), torch.no_grad():
+            named = named_arguments(node.op, node.args, node.kwargs)
+            found = definition(**{name: replace_values(item, tracer.tensor) for name, item in named.items()})
+            results = node.result if isinstance(node.result, tuple) else (node.result,)
+            for value, tensor in zip(results, found if isinstance(found, tuple) else (found,)):
+                if value is not None:
+                    self.stand_ins[value] = tracer.value(tensor.reshape(value.shape).to(value.dtype))
+                    self._readers[self.stand_ins[value]] += self._readers[value]
+        nodes = tracer.graph.pruned([self.stand_ins[value] for value in node.outputs]).nodes
+        self._readers.update(value for inner in nodes for value in inner.inputs)
+        for inner in nodes:
+            inner.origin = node.origin
+            self._visit(inner, stage if not self._fed.isdisjoint(self.inputs(inner)) else None)
+
+    def _sink_splits(self) -> None:
+        wanted: dict[Value, list[Layout]] = defaultdict(list)
+        for value in self.problem.graph.outputs:
+            wanted[self.final(value)].append(REPLICATED)
+        for choice in reversed(self.choices):
+            node, rule = choice.node, choice.rule
+            asked = [
+                (index, layout) for index, out in enumerate(node.outputs, len(node.inputs)) for layout in wanted[out]
+            ]
+            if rule and rule.like is None and asked:
+                for axis, split in asked[0][1].splits().items():
+                    if axis in rule.given or any(layout[axis] for layout in choice.layouts):
+                        continue
+                    factor = rule.factor(rule.operands(node)[asked[0][0]][1], split)
+                    option = factor and rule.placements(node, factor)
+                    if option and _fit(option, choice.layouts) and all(option[i] == want[axis] for i, want in asked):
+                        choice.layouts = [layout.set(axis, p) for layout, p in zip(choice.layouts, option)]
+            for value, layout in zip(self.inputs(node), choice.layouts):
+                wanted[value].append(layout)
+
+
+def _fit(placements: Sequence[Placement], layouts: Sequence[Layout]) -> bool:
+    """Whether each operand can take its placement beside those that other axes gave it."""
+    return all(
+        layout.admits(p)
+        if isinstance(p, Split)
+        else all(getattr(other, "op", p.op) == p.op for _, other in layout.items)
+        for p, layout in zip(placements, layouts)
+        if isinstance(p, Split | Partial)
+    )
+
+
+def describe_fallbacks(nodes: Sequence[Node]) -> list[str]:
+    return sorted({f"{name_of(node.op)} at {node.origin.source}" for node in nodes})

@@ -1,0 +1,54 @@
+"""Ranks compare what they are about to run, so that a difference is an error on all of them and not a hang."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+
+from colofunc.core.errors import Error, listing
+from colofunc.runtime import world
+
+_SAMPLES = 4096  # elements of each tensor that are compared
+
+
+def _fingerprint(tensor: torch.Tensor) -> str:
+    if tensor.is_meta or not tensor.numel():
+        return ""
+    count = min(tensor.numel(), _SAMPLES)
+    positions = torch.arange(count, device=tensor.device) * (tensor.numel() - 1) // max(count - 1, 1)
+    sample = tensor.detach()[torch.unravel_index(positions, tensor.shape)] if tensor.dim() else tensor.detach()[None]
+    return hashlib.sha256(sample.resolve_conj().cpu().view(torch.uint8).numpy().tobytes()).hexdigest()
+
+
+def agree(
+    caller: str,
+    plan: str | Exception,
+    arguments: Mapping[str, str] | None = None,
+    wholes: Mapping[str, torch.Tensor] | None = None,
+) -> None:
+    """`plan` is a digest, or the error that this rank is about to raise. `wholes` must be equal on all ranks."""
+    failure = f"{type(plan).__name__}: {plan}" if isinstance(plan, Exception) else None
+    contents = {path: _fingerprint(tensor) for path, tensor in (wholes or {}).items()}
+    reports = world.from_all((failure, None if failure else plan, dict(arguments or {}), contents))
+    if failure:
+        return
+    for rank, report in enumerate(reports):
+        if report[0]:
+            raise Error(f"{caller}: rank {rank} could not make its plan. {report[0]}")
+    _, first_plan, first_arguments, first_contents = reports[0]
+    for rank, (_, its_plan, its_arguments, its_contents) in enumerate(reports):
+        if its_plan != first_plan:
+            paths = [
+                path for path in first_arguments | its_arguments if first_arguments.get(path) != its_arguments.get(path)
+            ]
+            changes = [f"{path}  {first_arguments.get(path)} against {its_arguments.get(path)}" for path in paths]
+            raise Error(
+                f"{caller}: ranks 0 and {rank} made different plans{f' from:{listing(changes)}' if changes else '. '}"
+                "Every rank must run the same function, with the same transforms and arguments of the same shapes."
+            )
+        if paths := [path for path in its_contents if its_contents[path] != first_contents.get(path)]:
+            raise Error(
+                f"{caller}: a plain tensor is the same whole value on every rank, but these differ between ranks 0 "
+                f"and {rank}:{listing(paths)}Seed all ranks alike, or pass each rank's own piece through "
+                "cf.place(..., local=True)."
+            )

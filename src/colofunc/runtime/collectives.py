@@ -1,0 +1,64 @@
+"""Carries out a program's `Start` instructions on a transport."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from colofunc.core.layout import Cut
+from colofunc.core.program import Start
+from colofunc.runtime.transport import Transport
+
+Tensor = torch.Tensor
+Handle = Callable[[], Sequence[Tensor]]
+
+
+def _by_rank(cuts: Sequence[Cut | None], tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    return list(zip(*(cut.pieces(x) for cut, x in zip(cuts, tensors) if cut)))
+
+
+def start(
+    call: Start,
+    transport: Transport,
+    device: torch.device,
+    tensors: Sequence[Tensor],
+    into: Sequence[Tensor | None] = (),
+) -> Handle:
+    """Begins the collective. `into` may give the buffers for a gather's results."""
+    parts = call.parts
+    if call.kind == "all_reduce":
+        return transport.all_reduce(tensors, call.op)
+    if call.kind == "reduce_scatter":
+        reduced = transport.reduce_scatter(_by_rank([part.scatter for part in parts], tensors), call.op)
+        return lambda: [x.view(part.shape) for x, part in zip(reduced(), parts)]
+
+    parts = tuple(part for part in parts if part.to is None)
+    results = [
+        torch.empty(part.shape, dtype=part.dtype, device=device) if given is None else given
+        for part, given in zip(parts, into or [None] * len(parts))
+    ]
+    if call.kind == "exchange":
+        sends = zip([part.to for part in call.parts if part.to is not None], map(Tensor.contiguous, tensors))
+        wait = transport.exchange(list(sends), list(zip([part.source or 0 for part in parts], results)))
+    else:
+        targets = _by_rank([part.gather for part in parts], results)
+        if call.kind == "all_gather":
+            wait = transport.all_gather([_apart(x, own) for x, own in zip(tensors, targets[transport.index])], targets)
+        else:
+            pieces = _by_rank([part.scatter for part in call.parts], tensors)
+            pieces[transport.index] = [
+                x.reshape(own.shape) for x, own in zip(pieces[transport.index], targets[transport.index])
+            ]
+            wait = transport.all_to_all(pieces, targets)
+
+    def finish() -> Sequence[Tensor]:
+        wait()
+        return results
+
+    return finish
+
+
+def _apart(x: Tensor, own: Tensor) -> Tensor:
+    """`x` in the shape of its place in the result. If it lies elsewhere in that buffer, it is copied out first."""
+    x = x.reshape(own.shape)
+    shared = x.untyped_storage().data_ptr() == own.untyped_storage().data_ptr()
+    return x.clone() if shared and (x.data_ptr() != own.data_ptr() or not x.is_contiguous()) else x

@@ -1,0 +1,97 @@
+"""Cuts the forward pass, in the order that it was traced, into stages of like cost that few bytes cross."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy
+
+from colofunc.core.errors import Error
+from colofunc.core.layout import Owned
+from colofunc.graph.cost import PER_BYTE_SENT, cost, flops
+from colofunc.graph.ir import Node, Value
+from colofunc.graph.transform import Leaf, Plan
+
+_MOST_PLACES = 2048  # that are weighed against each other; the search is quadratic in them
+_MISPLACED = 1e6  # the price of reading a weight that is already on another rank, against 1 for the whole function
+
+
+def cut(plan: Plan, axis: str, ranks: Sequence[int]) -> dict[Node, int]:
+    """The stage of each node of `plan.work()`. `ranks` has the rank of each stage."""
+    nodes = plan.work()
+    if len(ranks) == 1:
+        return dict.fromkeys(nodes, 0)
+    weights, crossing = _weights_read(plan, nodes), _bytes_crossing(nodes)
+    places = [0, *_places(nodes, weights, crossing, len(ranks)), len(nodes)]
+
+    totals = numpy.cumsum([0.0, *map(cost, nodes)])[places]
+    links = PER_BYTE_SENT * crossing[places]
+    # spans[i, j] is the price of a stage from place i to place j. Squares make the sum least when stages are alike.
+    spans = ((totals[None] - totals[:, None] + links[None] + links[:, None]) / max(totals[-1], 1)) ** 2
+    spans[numpy.tril_indices(len(places))] = numpy.inf
+
+    best, choices = numpy.where(numpy.arange(len(places)) == 0, 0, numpy.inf), []
+    for rank in ranks:
+        strangers = numpy.cumsum([0, *(sum(_elsewhere(leaf, axis, rank) for leaf in read) for read in weights)])[places]
+        prices = best[:, None] + spans + _MISPLACED * (strangers[None] - strangers[:, None])
+        best = prices.min(0)
+        choices.append(prices.argmin(0))
+    ends = [len(places) - 1]
+    for choice in reversed(choices):
+        ends.append(choice[ends[-1]])
+    bounds = itertools.pairwise(places[end] for end in reversed(ends))
+    return {node: stage for stage, (start, stop) in enumerate(bounds) for node in nodes[start:stop]}
+
+
+def _elsewhere(leaf: Leaf, axis: str, rank: int) -> bool:
+    owner = leaf.given[axis] if leaf.given else None
+    return isinstance(owner, Owned) and rank not in owner.ranks
+
+
+def _weights_read(plan: Plan, nodes: list[Node]) -> list[set[Leaf]]:
+    """For each node, the params that it reads, directly or through tensors made from params alone."""
+    sources, scheduled = {leaf.value: {leaf} for leaf in plan.params if leaf.value.shape}, set(nodes)
+    for node in plan.graph.nodes:
+        if node not in scheduled and (found := {leaf for value in node.inputs for leaf in sources.get(value, ())}):
+            sources.update({value: found for value in node.outputs if value.shape and value not in sources})
+    return [{leaf for value in node.inputs for leaf in sources.get(value, ())} for node in nodes]
+
+
+def _bytes_crossing(nodes: list[Node]) -> numpy.ndarray:
+    """For each place before a node, the bytes made before it and read from it on."""
+    made = {value: index for index, node in enumerate(nodes) for value in node.outputs}
+    last: dict[Value, int] = {
+        value: index for index, node in enumerate(nodes) for value in node.inputs if value in made
+    }
+    changes = numpy.zeros(len(nodes) + 1)
+    for value, index in last.items():
+        changes[made[value] + 1] += value.bytes
+        changes[index + 1] -= value.bytes
+    return changes.cumsum()
+
+
+def _places(nodes: list[Node], weights: list[set[Leaf]], crossing: numpy.ndarray, stages: int) -> list[int]:
+    """Where a cut may fall: at the marks, or else at the narrowest place between each two heavy nodes."""
+    if any(node.origin.boundaries for node in nodes):
+        places = [
+            index
+            for index in range(1, len(nodes))
+            if nodes[index].origin.boundaries != nodes[index - 1].origin.boundaries
+        ]
+        if len(places) < stages - 1:
+            raise Error(
+                f"pipeline(): {stages} stages need {stages - 1} stage_boundary marks with work between them, but the "
+                f"function has {len(places)}. Add marks, or remove all of them to cut by cost."
+            )
+        return places
+    heavy = [index for index, node in enumerate(nodes) if flops(node) or weights[index]]
+    gaps = [range(stop, start, -1) for start, stop in itertools.pairwise(heavy)]
+    places = [min(gap, key=crossing.__getitem__) for gap in gaps]
+    if len(places) < stages - 1:
+        places = list(range(1, len(nodes)))
+    if len(places) < stages - 1:
+        raise Error(
+            f"pipeline(): only {len(nodes)} ops combine the params with the batch, too few for {stages} stages. "
+            "Use a shorter pipeline axis."
+        )
+    width = -(-len(places) // _MOST_PLACES)
+    return [min(places[start : start + width], key=crossing.__getitem__) for start in range(0, len(places), width)]

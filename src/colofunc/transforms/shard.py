@@ -1,0 +1,58 @@
+"""`shard`: the layouts in which a function uses its params and its batch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from colofunc.api.function import Function, apply
+from colofunc.core.errors import Error
+from colofunc.core.spec import Specs, assign, check_specs
+from colofunc.graph.transform import Leaf, Plan, Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Shard(Transform):
+    params: Specs | None
+    batch: Specs | None
+
+    def layout(self, plan: Plan) -> None:
+        for specs, leaves in ((self.params, plan.params), (self.batch, plan.batch)):
+            if specs is not None and leaves:
+                shown = [torch.empty(leaf.value.shape, dtype=leaf.value.dtype, device="meta") for leaf in leaves]
+                for leaf, axes in zip(
+                    leaves, assign("shard()", specs, [leaf.path for leaf in leaves], shown, plan.sizes)
+                ):
+                    _merge(leaf, axes, list(plan.sizes))
+
+
+def _merge(leaf: Leaf, axes: dict[str, int], mesh_order: list[str]) -> None:
+    """Where two shards split one dim, their axes nest in the mesh's order, whichever came first."""
+    before = leaf.axes or {}
+    for axis in before.keys() & axes.keys():
+        if before[axis] != axes[axis]:
+            raise Error(
+                f"shard(): one shard splits dim {before[axis]} of {leaf.path} over {axis!r}, and another dim "
+                f"{axes[axis]}. An axis can split only one dim."
+            )
+    leaf.axes = before | axes
+    if mesh_order and list(before.items()) != list(axes.items()) and set(before.values()) & set(axes.values()):
+        leaf.axes = {axis: leaf.axes[axis] for axis in mesh_order if axis in leaf.axes}
+
+
+def shard(fn: Function | None = None, *, params: Specs | None = None, batch: Specs | None = None) -> Any:
+    """The same function, computed on split params and a split batch.
+
+    >>> from colofunc import P
+    >>> @shard(params={"*/up": P(None, "tp"), "*/down": P("tp")}, batch=P("dp"))
+    ... def loss(params, batch): ...
+
+    Each option is one P for all leaves, a dict from globs to P (the first match wins, and other leaves are
+    replicated), or a function `(path, leaf) -> P`. Stacked shards merge.
+    """
+    if params is None and batch is None:
+        raise Error("shard(): give params=, batch= or both. shard(batch=P('dp')) is data parallelism.")
+    for specs in (params, batch):
+        if specs is not None:
+            check_specs("shard()", specs)
+    return apply("shard()", Shard(params, batch), fn)

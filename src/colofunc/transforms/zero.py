@@ -1,0 +1,64 @@
+"""`zero`: the state of data parallelism, stored once and not on every rank."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from colofunc.api.function import Function, apply
+from colofunc.core.errors import Error
+from colofunc.core.layout import Layout, Shape, Sizes
+from colofunc.core.mesh import check_axis
+from colofunc.graph.transform import Plan, Transform
+
+_UNEVEN = 1.03  # the most that a rank's share may exceed the mean for an earlier, more contiguous dim to be chosen
+
+
+@dataclass(frozen=True)
+class Zero(Transform):
+    axis: str
+    stage: int
+
+    def order(self) -> tuple[str, ...]:
+        return (*super().order(), str(-self.stage), self.axis)
+
+    def storage(self, plan: Plan) -> None:
+        if check_axis("zero()", plan.sizes, self.axis) == 1:
+            return
+        for leaf in plan.batch:
+            if leaf.axes is None and leaf.value.shape:
+                leaf.axes, leaf.by_default = {}, True
+            if leaf.by_default:
+                leaf.axes = {axis: 0 for axis in plan.sizes if axis == self.axis or axis in (leaf.axes or ())}
+        if self.stage >= 2:
+            plan.scattered_early.add(self.axis)
+        for leaf in plan.params:
+            if self.axis in (leaf.axes or ()):
+                continue  # already used split, as experts are
+            leaf.used = leaf.used.without(self.axis)
+            for name, stage in (("moments", 1), ("gradient", 2), ("stored", 3)):
+                layout = getattr(leaf, name).without(self.axis)
+                setattr(
+                    leaf, name, self._split(layout, leaf.value.shape, plan.sizes) if self.stage >= stage else layout
+                )
+
+    def _split(self, layout: Layout, shape: Shape, sizes: Sizes) -> Layout:
+        options = [layout.divided(shape, dim, self.axis, sizes) for dim in range(len(shape))]
+        even = math.prod(layout.local_shape(shape, sizes, {})) / sizes[self.axis] * _UNEVEN
+        return min(
+            options, key=lambda option: max(even, math.prod(option.local_shape(shape, sizes, {}))), default=layout
+        )
+
+
+def zero(fn: Function | None = None, *, axis: str = "dp", stage: int = 3) -> Any:
+    """The same function, with its optimizer state (stage 1), gradients too (2) and params too (3) split over `axis`.
+
+    >>> @zero(axis="dp", stage=3)
+    ... def loss(params, batch): ...
+
+    It splits the batch's first dim over `axis` as well, unless `shard` lays the batch out.
+    """
+    if isinstance(stage, bool) or stage not in (1, 2, 3):
+        raise Error(f"zero(): stage must be 1, 2 or 3, not {stage!r}. Stage 0 is shard(batch=P({axis!r})).")
+    if not isinstance(axis, str):
+        raise Error(f"zero(): axis must be one axis's name, not {axis!r}. Stack one zero for each axis.")
+    return apply("zero()", Zero(axis, stage), fn)
