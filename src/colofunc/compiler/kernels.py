@@ -21,6 +21,7 @@ _BOUND: dict[Op, tuple[Kernel, Kernel | None]] = {
     aten.sub.Tensor: (torch.sub, torch.Tensor.sub_),
     aten.mul.Tensor: (torch.mul, torch.Tensor.mul_),
     aten.native_layer_norm.default: (torch.native_layer_norm, None),
+    aten._log_softmax.default: (aten._log_softmax.default, lambda x, *args: aten._log_softmax.out(x, *args, out=x)),
     ops.WRITE_SLICE: (ops.WRITE_SLICE.kernel, ops.write_slice),
     ops.ADD_AT: (ops.ADD_AT.kernel, ops.add_at),
     ops.LOGIT_GRADIENT: (ops.LOGIT_GRADIENT.kernel, ops.overwrite_with_logit_gradient),

@@ -14,7 +14,7 @@ from colofunc.core.program import Instruction, Register, Start, Wait
 from colofunc.graph import adamw
 
 _BUCKETS = 16  # about as many as a step has, between these sizes:
-_LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 25
+_LEAST_BYTES, _MOST_BYTES = 1 << 21, 1 << 25
 _IN_FLIGHT = 2  # of reductions, and of messages; each holds on to its buffers
 
 
@@ -72,6 +72,7 @@ class _Walk:
         self._pending: dict[Register, Task | _Bucket] = {}  # results still to come, and from what
         self._open: dict[Hashable, _Bucket] = {}
         self._messages: _Bucket | None = None  # adjacent sends and receives, which must progress together
+        self._spare: Task | None = None
         self._flying: list[_Bucket] = []
         self._waiters: dict[Register, list[tuple[int, Task]]] = defaultdict(list)
         self._missing: dict[Task, int] = {}
@@ -86,15 +87,22 @@ class _Walk:
             for register in missing:
                 self._waiters[register].append((len(self._missing), item))
         else:
+            if item.pace == "spare" or self._blocker(item):
+                self._run_spare()
             while bucket := self._blocker(item):
                 self._finish(bucket)
-            self._submit(item)
+            if item.pace == "spare":
+                self._spare = item
+                self._pending.update(dict.fromkeys(item.writes, _Bucket(None)))
+            else:
+                self._submit(item)
         if self._messages is None and len(self._flying) > _IN_FLIGHT:
             for pace in ("later", "in order"):
                 while len(flying := [b for b in self._flying if b.tasks[0].pace == pace]) > _IN_FLIGHT:
                     self._finish(flying[0])
 
     def finish(self) -> list[Task]:
+        self._run_spare()
         while self._open or self._flying or self._messages:
             self._flush_messages()
             for bucket in [b for b in self._open.values() if isinstance(b.tasks[0].instruction.call, Start)]:
@@ -109,6 +117,12 @@ class _Walk:
             if not isinstance(cause, Task):
                 return cause
             task = cause
+
+    def _run_spare(self) -> None:
+        if task := self._spare:
+            self._spare = None
+            self._emit(task)
+            self._release(task.writes)
 
     def _emit(self, task: Task) -> None:
         self._flush_messages()
@@ -155,13 +169,16 @@ class _Walk:
         self._flying.append(bucket)
 
     def _finish(self, bucket: _Bucket) -> None:
-        """Waits for a bucket, then runs what was put off for it."""
         if bucket.handle is None:
             self._start(bucket)
         self._flying.remove(bucket)
         results, first = [register for task in bucket.tasks for register in task.writes], bucket.tasks[0].instruction
         if isinstance(first.call, Start):
             self._emit(Task(Instruction(Wait(), (bucket.handle,), [*results], source=first.source)))
+        self._release(results)
+
+    def _release(self, results: list[Register]) -> None:
+        """Runs what was put off for these results."""
         ready: list[tuple[int, Task]] = []
         while True:
             for register in results:

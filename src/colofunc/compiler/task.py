@@ -9,6 +9,7 @@ from colofunc.core.program import Instruction, Register, registers
 # When a task may run, once its place in the list is reached.
 Pace = Literal[
     "now",  # the schedule waits for it
+    "spare",  # a weight's gradient, which is kept back to fill the next wait
     "later",  # it may wait, for a fuller bucket or for communication in flight
     "ahead",  # a gather of weights, which starts before its place
     "in order",  # traffic between stages, whose order all ranks share

@@ -10,6 +10,7 @@ from collections import defaultdict
 from colofunc.compiler.planning import Planned
 from colofunc.core.errors import Error
 from colofunc.graph import microbatch
+from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Primitive, Value
 from colofunc.partition.route import LOCAL, move_of
 from colofunc.schedules import Action
@@ -34,6 +35,7 @@ class Timing:
         self.repeats: dict[Node, tuple[str, ...]] = {}  # the microbatch axes on which a node runs for each index
         self.last: dict[Node, dict[str, Node]] = {}  # those whose last index it waits for, with the join to blame
         self.critical: set[Node] = set()  # the scheduled nodes and all that they wait for
+        self.spare: set[Node] = set()  # scheduled matmuls that no other scheduled node waits for
         self.transient: set[Node] = set()  # gathered weights and their views, which last for one action
         self.gathered_leaves: set[Node] = set()
 
@@ -43,6 +45,8 @@ class Timing:
             node for node in graph.nodes if move_of(node) not in (None, *LOCAL) and not owning.isdisjoint(node.args[2])
         }
         for node in reversed(graph.nodes):
+            if node.stage is not None and node not in self.critical and node.origin.role == "backward" and flops(node):
+                self.spare.add(node)
             if node.stage is not None or node in self.critical:
                 self.critical.update([node, *(value.node for value in node.inputs if value.node)])
 
@@ -55,6 +59,14 @@ class Timing:
             self._count(node)
             self._mark_transient(node, weights)
 
+        turns: dict[Node, int] = {}  # what follows a scheduled node runs right after it, however late it was asked for
+        for index, node in enumerate(graph.nodes):
+            sources = [turns[value.node] for value in node.inputs if value.node and value.node in turns]
+            if node in self._slots:
+                turns[node] = index if node.stage is not None else max(sources, default=index)
+        for nodes in self.during.values():
+            nodes.sort(key=turns.__getitem__)
+
     def slot(self, action: Action) -> int:
         return action.stage if action.kind == "F" else 2 * self._stages - 1 - action.stage
 
@@ -65,7 +77,8 @@ class Timing:
         elif node.origin.role == "update" and not joined_axis(node) and not self._reduces(node):
             slots = [_AFTER]
         if not slots:
-            if node in self.ordered:
+            counts = self._reduces(node) and node in self.critical and not node.outputs[0].shape
+            if node in self.ordered or counts:  # a count of tokens then arrives long before it is needed
                 self.before.append(node)
             return
 

@@ -105,7 +105,7 @@ def trace(
                     tensor.requires_grad_()
         return structure.unflatten(leaves)
 
-    with recording(tracer, role), torch.set_grad_enabled(role != "update"):
+    with recording(tracer, role):
         fakes = [fake(*item) for item in enumerate(args)], {name: fake(name, item) for name, item in kwargs.items()}
         seed, step = (tracer.tensor(add_input(graph, Abstract((), torch.int64))) for _ in range(2))
         tracer.key = random.fold(seed, step) if seeded else None

@@ -137,6 +137,8 @@ class _Unrolling:
             return "in order"
         if node in self._timing.gathered_leaves and node in self._timing.critical:
             return "ahead"
+        if node in self._timing.spare:
+            return "spare"
         return "now" if node in self._timing.critical else "later"
 
 

@@ -24,6 +24,7 @@ DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+copy_each: Any = torch._foreach_copy_
 fused_adamw: Any = torch._fused_adamw_
 fused_adamw_devices = ("cpu", "cuda")
 

@@ -91,6 +91,8 @@ class Cut(NamedTuple):
     after: int
 
     def pieces(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+        if self.before == 1:
+            return tensor.reshape(-1).split_with_sizes([length * self.after for length in self.lengths])
         return tensor.reshape(self.before, sum(self.lengths), self.after).split_with_sizes(self.lengths, 1)
 
 

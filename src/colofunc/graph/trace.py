@@ -72,9 +72,14 @@ class Tracer(compat.TorchDispatchMode):
         self.role, token = role, _active.set(self)
         self.builder.origin = Origin(role)
         try:
-            with compat.traceable_autograd(), torch.autograd.graph.disable_saved_tensors_hooks(_HOOKS):
-                with torch.set_grad_enabled(role != "update"), self._fakes, self:
-                    yield
+            with (
+                compat.traceable_autograd(),
+                torch.autograd.graph.disable_saved_tensors_hooks(_HOOKS),
+                torch.set_grad_enabled(role != "update"),
+                self._fakes,
+                self,
+            ):
+                yield
         except RuntimeError as error:
             if _HOOKS in str(error):
                 raise Error(f"{user_line(error)}: {_HOOKS}") from error

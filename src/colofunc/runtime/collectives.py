@@ -41,13 +41,13 @@ def start(
         wait = transport.exchange(list(sends), list(zip([part.source or 0 for part in parts], results)))
     else:
         targets = _by_rank([part.gather for part in parts], results)
+        own = targets[transport.index]
         if call.kind == "all_gather":
-            wait = transport.all_gather([_apart(x, own) for x, own in zip(tensors, targets[transport.index])], targets)
+            tensors = [x.reshape(place.shape) for x, place in zip(tensors, own)]
+            wait = transport.all_gather(list(map(_apart, tensors, own)) if into else tensors, targets)
         else:
-            pieces = _by_rank([part.scatter for part in call.parts], tensors)
-            pieces[transport.index] = [
-                x.reshape(own.shape) for x, own in zip(pieces[transport.index], targets[transport.index])
-            ]
+            pieces = _by_rank([part.scatter for part in parts], tensors)
+            pieces[transport.index] = [x.reshape(place.shape) for x, place in zip(pieces[transport.index], own)]
             wait = transport.all_to_all(pieces, targets)
 
     def finish() -> Sequence[Tensor]:
@@ -57,8 +57,8 @@ def start(
     return finish
 
 
-def _apart(x: Tensor, own: Tensor) -> Tensor:
-    """`x` in the shape of its place in the result. If it lies elsewhere in that buffer, it is copied out first."""
-    x = x.reshape(own.shape)
-    shared = x.untyped_storage().data_ptr() == own.untyped_storage().data_ptr()
-    return x.clone() if shared and (x.data_ptr() != own.data_ptr() or not x.is_contiguous()) else x
+def _apart(x: Tensor, place: Tensor) -> Tensor:
+    """`x`, copied out if it lies in the result's buffer anywhere but in its own place."""
+    shared = x.untyped_storage().data_ptr() == place.untyped_storage().data_ptr()
+    there = x.data_ptr() == place.data_ptr() and (x.stride() == place.stride() or x.numel() < 2)
+    return x.clone() if shared and not there else x

@@ -4,6 +4,7 @@
 since gloo's gather and reduce-scatter move several times the bytes that they must.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,34 +15,45 @@ from colofunc.core import compat
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
+Messages = Sequence[tuple[int, Tensor]]  # each with its peer
 Result = TypeVar("Result")
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 _ALONE_BYTES = 1 << 18  # from this size on, a message of its own is cheaper than a copy into a shared one
+_CHUNK_BYTES = 1 << 20  # gloo moves a long message faster in pieces that the socket takes whole
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x if x.dim() == 1 else x.reshape(-1)
 
 
 def _packed(tensors: Tensors) -> Tensor:
-    if len(tensors) == 1:
-        return tensors[0].contiguous().view(-1)
-    return torch.cat([x.reshape(-1) for x in tensors])
+    return _flat(tensors[0].contiguous()) if len(tensors) == 1 else torch.cat(list(map(_flat, tensors)))
 
 
-def _parts(flat: Tensor, like: Tensors) -> list[Tensor]:
-    sizes = [x.numel() for x in like]
-    return [part.view(x.shape) for part, x in zip(flat[: sum(sizes)].split_with_sizes(sizes), like)]
+def _parts(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Consecutive views. What is left of `flat` after them is padding."""
+    sizes = [shape.numel() for shape in shapes]
+    parts = flat.split_with_sizes([*sizes, len(flat) - sum(sizes)])
+    return [part if len(shape) == 1 else part.view(shape) for part, shape in zip(parts, shapes)]
+
+
+def _shapes(tensors: Tensors) -> list[torch.Size]:
+    return [x.shape for x in tensors]
 
 
 def _copy_all(targets: Tensors, sources: Tensors) -> None:
-    for target, source in zip(targets, sources):
-        if target.data_ptr() != source.data_ptr() or not source.is_contiguous():  # else it is already there
-            target.copy_(source)
+    """Skips a source that already lies in its target."""
+    pairs = [pair for pair in zip(targets, sources) if pair[0].data_ptr() != pair[1].data_ptr()]
+    if pairs:
+        compat.copy_each(*zip(*pairs))
 
 
-def _batches(tensors: Tensors, alone: int) -> list[list[int]]:
+def _batches(tensors: Tensors) -> list[list[int]]:
     """Indices of the tensors that travel together: each large one alone, then all the small ones."""
-    small = [index for index, x in enumerate(tensors) if x.nbytes < alone]
-    return [[index] for index, x in enumerate(tensors) if x.nbytes >= alone] + ([small] if small else [])
+    small = [index for index, x in enumerate(tensors) if x.nbytes < _ALONE_BYTES]
+    return [[index] for index, x in enumerate(tensors) if x.nbytes >= _ALONE_BYTES] + ([small] if small else [])
 
 
 def _then(works: Sequence[Any], finish: Callable[[], Result]) -> Callable[[], Result]:
@@ -58,20 +70,22 @@ class Transport:
 
     def __init__(self, group: Any, index: int, size: int) -> None:
         self.group, self.index, self.size = group, index, size
+        self._peers = [(index + step) % size for step in range(1, size)]
 
     def all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
         """May overwrite the tensors."""
         flat = _packed(tensors)
-        return _then([dist.all_reduce(flat, _OPS[op], self.group, async_op=True)], lambda: _parts(flat, tensors))
+        work = dist.all_reduce(flat, _OPS[op], self.group, async_op=True)
+        return _then([work], functools.partial(_parts, flat, _shapes(tensors)))
 
     def all_gather(self, tensors: Tensors, targets: Sequence[Tensors]) -> Callable[[], None]:
         """Fills `targets[rank]` with that rank's `tensors`."""
         rows = self._rows(targets)
-        _copy_all(_parts(rows[self.index], tensors), tensors)
+        _copy_all(_parts(rows[self.index], _shapes(tensors)), tensors)
 
         def unpack() -> None:
             for row, pieces in zip(rows, targets):
-                _copy_all(pieces, _parts(row, pieces))
+                _copy_all(pieces, _parts(row, _shapes(pieces)))
 
         return _then([compat.all_gather_single(rows.view(-1), rows[self.index], self.group, async_op=True)], unpack)
 
@@ -79,38 +93,32 @@ class Transport:
         """Gives the reduction of every rank's `pieces[index]`."""
         rows = self._rows(pieces)
         for row, own in zip(rows, pieces):
-            _copy_all(_parts(row, own), own)
+            _copy_all(_parts(row, _shapes(own)), own)
         flat = torch.empty_like(rows[0])
         work = compat.reduce_scatter_single(flat, rows.view(-1), _OPS[op], self.group, async_op=True)
-        shapes = [torch.empty(x.shape, device="meta") for x in pieces[self.index]]  # the pieces themselves can go
-        return _then([work], lambda: _parts(flat, shapes))
+        return _then([work], functools.partial(_parts, flat, _shapes(pieces[self.index])))
 
     def all_to_all(self, pieces: Sequence[Tensors], targets: Sequence[Tensors]) -> Callable[[], None]:
         """Fills `targets[rank]` with that rank's `pieces[index]`."""
-        sends, receives, unpacked = [], [], []
-        for peer in [(self.index + step) % self.size for step in range(1, self.size)]:
-            sends += [
-                (peer, _packed([pieces[peer][i] for i in batch])) for batch in _batches(pieces[peer], _ALONE_BYTES)
-            ]
-            for batch in _batches(targets[peer], _ALONE_BYTES):
-                wanted = [targets[peer][i] for i in batch]
+        sends, receives, packed = [], [], []
+        for peer in self._peers:
+            sends += [(peer, _packed([pieces[peer][index] for index in batch])) for batch in _batches(pieces[peer])]
+            for batch in _batches(targets[peer]):
+                wanted = [targets[peer][index] for index in batch]
                 direct = len(wanted) == 1 and wanted[0].is_contiguous()
-                flat = wanted[0].view(-1) if direct else wanted[0].new_empty(sum(x.numel() for x in wanted))
-                receives.append((peer, flat))
-                unpacked += [] if direct else [(wanted, flat)]
+                receives.append((peer, wanted[0] if direct else wanted[0].new_empty(sum(x.numel() for x in wanted))))
+                packed += [] if direct else [(wanted, receives[-1][1])]
         wait = self.exchange(sends, receives)
         _copy_all(targets[self.index], pieces[self.index])
 
         def unpack() -> None:
             wait()
-            for wanted, flat in unpacked:
-                _copy_all(wanted, _parts(flat, wanted))
+            for wanted, flat in packed:
+                _copy_all(wanted, _parts(flat, _shapes(wanted)))
 
         return unpack
 
-    def exchange(
-        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
-    ) -> Callable[[], Any]:
+    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], Any]:
         """Dense tensors to and from peers, in order for each pair. All of them progress together."""
         messages = [(dist.irecv, *item) for item in receives] + [(dist.isend, *item) for item in sends]
         ops = [dist.P2POp(op, x, group=self.group, group_peer=peer) for op, peer, x in messages if x.numel()]
@@ -123,16 +131,31 @@ class Transport:
 
 class Pairwise(Transport):
     def all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
-        if sum(x.nbytes for x in tensors) * (self.size - 1) < _ALONE_BYTES:  # one round trip beats a ring's several
-            return self.reduce_scatter([tensors] * self.size, op)
-        batches = _batches(tensors, _ALONE_BYTES)
-        waits = [super(Pairwise, self).all_reduce([tensors[index] for index in batch], op) for batch in batches]
+        batches = _batches(tensors)
+        waits = [self._reduce_everywhere([tensors[index] for index in batch], op) for batch in batches]
 
         def wait() -> list[Tensor]:
             results = {index: x for batch, end in zip(batches, waits) for index, x in zip(batch, end())}
             return [results[index] for index in range(len(tensors))]
 
-        return wait
+        return wait if len(waits) > 1 else waits[0]
+
+    def _reduce_everywhere(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
+        """One round trip, where that beats a ring's several. Between two ranks it sends no more bytes."""
+        if sum(x.nbytes for x in tensors) > (2 * _CHUNK_BYTES if self.size == 2 else _ALONE_BYTES // self.size**2):
+            return super().all_reduce(tensors, op)
+        flat, shapes = _packed(tensors), _shapes(tensors)
+        terms = [flat if rank == self.index else torch.empty_like(flat) for rank in range(self.size)]
+        wait = self.exchange([(peer, flat) for peer in self._peers], [(peer, terms[peer]) for peer in self._peers])
+
+        def reduce() -> list[Tensor]:
+            wait()
+            total = flat if self.index < 2 else terms[0]
+            for term in terms[1:]:  # in the same order everywhere, so that replicas keep equal bits
+                terms[0] = _COMBINE[op](terms[0], term, out=total)
+            return _parts(total, shapes)
+
+        return reduce
 
     def all_gather(self, tensors: Tensors, targets: Sequence[Tensors]) -> Callable[[], None]:
         return self.all_to_all([tensors] * self.size, targets)
@@ -140,25 +163,28 @@ class Pairwise(Transport):
     def reduce_scatter(self, pieces: Sequence[Tensors], op: str) -> Callable[[], list[Tensor]]:
         own = pieces[self.index]
         terms = [own if rank == self.index else [x.new_empty(x.shape) for x in own] for rank in range(self.size)]
-        arrived = self.all_to_all(pieces, terms)
+        wait = self.all_to_all(pieces, terms)
 
         def reduce() -> list[Tensor]:
-            arrived()
-            totals = terms[self.index == 0]
-            for rank in range(self.size):  # in the same order everywhere, so that replicas keep equal bits
-                if rank != (self.index == 0):
-                    for total, term in zip(totals, terms[rank]):
-                        _COMBINE[op](total, term, out=total)
+            wait()
+            totals = terms[self._peers[0]]
+            for rank in (*self._peers[1:], self.index):
+                for total, term in zip(totals, terms[rank]):
+                    _COMBINE[op](total, term, out=total)
             return list(totals)
 
         return reduce
 
-    def exchange(
-        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
-    ) -> Callable[[], Any]:
-        works = [self.group.recv([x], peer, 0) for peer, x in receives if x.numel()]
-        works += [self.group.send([x], peer, 0) for peer, x in sends if x.numel()]
+    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], Any]:
+        works = [self.group.recv([chunk], peer, 0) for peer, x in receives for chunk in _chunks(x)]
+        works += [self.group.send([chunk], peer, 0) for peer, x in sends for chunk in _chunks(x)]
         return _then(works, lambda: sends)
+
+
+def _chunks(x: Tensor) -> Tensors:
+    if x.nbytes > _CHUNK_BYTES:
+        return x.view(-1).split(_CHUNK_BYTES // x.element_size())
+    return [x] if x.nbytes else []
 
 
 def transport_for(device: torch.device) -> type[Transport]:
