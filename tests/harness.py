@@ -1,0 +1,228 @@
+"""What tests share: a tiny awkward GPT, plain-torch oracles, real ranks, and all ranks' programs in one process."""
+
+import functools
+import math
+from collections import Counter
+
+import optree
+import torch
+import torch.nn.functional as F
+
+import colofunc as cf
+from colofunc import P
+from colofunc.api.call import Call
+from colofunc.api.function import opened
+from colofunc.api.jit import gradient_job
+from colofunc.api.placed import Cell, Placed, form_of
+from colofunc.compiler.tracing import wrapped
+from colofunc.core import tree
+from colofunc.core.program import Register, Start, Wait, registers
+from colofunc.graph.ir import Value
+
+META = torch.device("meta")
+IGNORED = -100
+HEAD_WIDTH = 3
+MEGATRON = {
+    "*/qkv": P(None, None, "tp"),
+    "*/out": P("tp"),
+    "*/up": P(None, "tp"),
+    "*/up_bias": P("tp"),
+    "*/down": P("tp"),
+}
+
+
+def gpt_params(layers=3, heads=4, head_width=HEAD_WIDTH, vocab=11, length=5, dtype=torch.float64, device="cpu"):
+    """By default no size but the width is even. On the meta device any size is free."""
+    generator, width = torch.Generator().manual_seed(1), heads * head_width
+
+    def weight(*shape):
+        if device == "meta":
+            return torch.empty(shape, dtype=dtype, device=device)
+        return torch.randn(shape, generator=generator, dtype=dtype) * 0.3
+
+    def layer():
+        return {
+            "gains": [1 + weight(width), 1 + weight(width)],
+            "qkv": weight(width, 3, heads, head_width),
+            "out": weight(width, width),
+            "up": weight(width, 2 * width + 1),
+            "up_bias": weight(2 * width + 1),
+            "down": weight(2 * width + 1, width),
+        }
+
+    return {
+        "embed": weight(vocab, width),
+        "position": weight(length, width),
+        "layers": [layer() for _ in range(layers)],
+    }
+
+
+def gpt_batch(seed=0, rows=7, length=5, vocab=11):
+    """Rows have unequal numbers of targets, and the second has none."""
+    generator = torch.Generator().manual_seed(seed)
+    tokens, targets = torch.randint(vocab, (2, rows, length), generator=generator)
+    targets[torch.rand(rows, length, generator=generator) < 0.3] = IGNORED
+    targets[1:2], targets[0, 0] = IGNORED, 0
+    return {"tokens": tokens, "targets": targets}
+
+
+def gpt_block(layer, x):
+    first, second = layer["gains"]
+    q, k, v = torch.einsum("bsd,dchw->cbhsw", F.layer_norm(x, first.shape, first), layer["qkv"])
+    x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2) @ layer["out"]
+    return x + F.gelu(F.layer_norm(x, second.shape, second) @ layer["up"] + layer["up_bias"]) @ layer["down"]
+
+
+def gpt_loss(params, batch, block=gpt_block):
+    """A masked mean, with the head tied to the embedding."""
+    x = F.embedding(batch["tokens"], params["embed"]) + params["position"]
+    for layer in params["layers"]:
+        x = block(layer, x)
+    return F.cross_entropy((x @ params["embed"].T).flatten(0, 1), batch["targets"].flatten(), ignore_index=IGNORED)
+
+
+def stack(fn, *transforms):
+    """`fn` under decorators such as `cf.zero(stage=2)`, the first innermost."""
+    return functools.reduce(lambda inner, transform: transform(inner), transforms, fn)
+
+
+def _trainable(params):
+    return optree.tree_map(lambda x: x.detach().clone().requires_grad_(x.is_floating_point()), params)
+
+
+def torch_value_and_grad(fn, params, *args):
+    """By plain autograd. A leaf that the loss does not use has a gradient of zeros."""
+    params = _trainable(params)
+    (value := fn(params, *args)).backward()
+    return value.detach(), optree.tree_map(lambda x: torch.zeros_like(x) if x.grad is None else x.grad, params)
+
+
+def torch_train(fn, params, batches, optimizer=lambda leaves: torch.optim.AdamW(leaves, 1e-2), clip=None):
+    """The losses and the final params, by torch's optimizer. The default is `cf.optim.adamw(1e-2)`'s equal."""
+    params, losses = _trainable(params), []
+    leaves = [x for x in optree.tree_leaves(params) if x.requires_grad]
+    optimizer = optimizer(leaves)
+    for batch in batches:
+        optimizer.zero_grad()
+        (loss := fn(params, batch)).backward()
+        if clip is not None:
+            torch.nn.utils.clip_grad_norm_(leaves, clip)
+        optimizer.step()
+        losses.append(loss.detach())
+    return losses, optree.tree_map(torch.Tensor.detach, params)
+
+
+def train(step, params, batches, seed=0):
+    """What `torch_train` gives, from a `train_step`."""
+    state, losses = step.init(params, batches[0], seed=seed), []
+    for batch in batches:
+        state, metrics = step(state, batch)
+        losses.append(metrics["loss"])
+    return losses, cf.unshard(state.params)
+
+
+def assert_close(found, expected):
+    """Equal to fp64's rounding, leaf by leaf."""
+    torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-9)
+
+
+def on_mesh(sizes, work, *args):
+    """Each rank's `work(mesh, *args)`, on real gloo ranks."""
+    return cf.launch(work, math.prod(sizes.values()), cf.Mesh("cpu", **sizes), *args)
+
+
+def _programs(job, sizes, ranks):
+    return [job.build(sizes, rank, META).program for rank in ranks or range(math.prod(sizes.values()))]
+
+
+def gradient_programs(sizes, fn, *args, ranks=None):
+    """The program of `value_and_grad(fn)(*args)` for each rank, built for the meta device. Only shapes matter."""
+    plain, transforms = opened("gradient_programs()", fn)
+    mesh = cf.Mesh(META, **sizes)
+    job = gradient_job(wrapped(plain, transforms), transforms, False, True, Call(args), True, mesh)
+    return _programs(job, sizes, ranks)
+
+
+def step_programs(sizes, step, params, *args, ranks=None):
+    """Likewise for a `train_step` that was given no mesh."""
+    mesh = cf.Mesh(META, **sizes)
+    job = step._init_job(Call((params, *args)), None, mesh)
+    built = job.build(sizes, 0, META)
+    layouts = {old: new.layout for old, new in zip(job.planned.problem.graph.outputs, built.graph.outputs)}
+
+    def stand_in(value):
+        if not value.shape:
+            return torch.empty((), dtype=value.dtype, device=META)
+        return Placed(form_of(value.shape, value.dtype, layouts[value], mesh), Cell(None), META)
+
+    state = tree.tree_map(lambda leaf: stand_in(leaf) if isinstance(leaf, Value) else leaf, job.result)
+    return _programs(step._step_job(Call((state, *args)), mesh), sizes, ranks)
+
+
+def starts(program, kind=None):
+    """The instructions that begin communication."""
+    return [each for each in program.instructions if isinstance(each.call, Start) and kind in (None, each.call.kind)]
+
+
+def count_collectives(program, least_bytes=0):
+    """How many tensors of at least that size pass through each kind of collective."""
+    parts = [(each.call.kind, part) for each in starts(program) for part in each.call.parts]
+    return Counter(kind for kind, part in parts if Register(part.shape, part.dtype).bytes >= least_bytes)
+
+
+def bytes_sent(program):
+    """By one rank, under ring algorithms."""
+    total = 0
+    for each in starts(program):
+        call, given = each.call, sum(register.bytes for register in each.args[0])
+        count = len(call.group)
+        factors = {"exchange": 1, "all_gather": count - 1, "all_reduce": 2 * (count - 1) / count}
+        total += given * factors.get(call.kind, (count - 1) / count)
+    return total
+
+
+def _empty(register):
+    return torch.empty(register.shape, dtype=register.dtype, device=META)
+
+
+def _start_alone(call, tensors, into=()):
+    """A collective's results, and the inputs that it holds on to."""
+    if call.kind == "all_reduce":
+        return list(tensors), ()
+    parts = [part for part in call.parts if part.to is None]
+    return [
+        _empty(part) if given is None else given for part, given in zip(parts, into or [None] * len(parts))
+    ], tensors
+
+
+def run_on_meta(program):
+    """Runs a program alone on meta tensors, and yields the live tensors after each instruction."""
+    live = {register: _empty(register) for register in (*program.inputs, *program.constants) if register}
+
+    def bound(item):
+        return live[item] if isinstance(item, Register) else tuple(map(bound, item)) if registers(item) else item
+
+    for each in program.instructions:
+        call = functools.partial(_start_alone, each.call) if isinstance(each.call, Start) else each.call
+        args, kwargs = map(bound, each.args), {name: bound(item) for name, item in each.kwargs.items()}
+        found = next(args)[0] if isinstance(call, Wait) else call(*args, **kwargs)
+        pairs = [(each.results, found)] if isinstance(each.results, Register) else zip(each.results, found)
+        for register, x in pairs:
+            if register:
+                assert not register.dtype or (x.shape, x.dtype, x.device) == (register.shape, register.dtype, META), (
+                    each
+                )
+                live[register] = x
+        yield optree.tree_leaves(list(live.values()))
+        for register in each.frees:
+            del live[register]
+
+
+def live_bytes(program):
+    """After each instruction. Views and results written in place share their memory."""
+    storages = ({x.untyped_storage() for x in tensors} for tensors in run_on_meta(program))
+    return [sum(storage.nbytes() for storage in found) for found in storages]
+
+
+def peak_bytes(program):
+    return max(live_bytes(program))
