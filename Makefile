@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/.core
-	$(BIN)/colofunc train --mesh dp=2 --steps 300 --out runs/demo
+	$(BIN)/colofunc train --mesh dp=2 --steps 300
 
 test: .venv/.dev
 	$(BIN)/pytest

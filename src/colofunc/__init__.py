@@ -1,6 +1,6 @@
 """Functional transforms for distributed training on PyTorch."""
 
-from colofunc import optim
+from colofunc import models, nn, optim
 from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
 from colofunc.api.jit import grad, jit, value_and_grad
 from colofunc.api.module import from_module
@@ -27,6 +27,8 @@ __all__ = [
     "jit",
     "launch",
     "local",
+    "models",
+    "nn",
     "optim",
     "pipeline",
     "place",

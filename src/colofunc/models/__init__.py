@@ -1,0 +1,9 @@
+"""Models as modules of pure functions, short enough to copy and edit.
+
+Each has a frozen `Config`, `init(config)`, `apply(params, inputs, config)`, `loss(params, batch, config)` and
+`layouts(config)` for `shard(params=)`.
+"""
+
+from colofunc.models import gpt
+
+__all__ = ["gpt"]

@@ -1,0 +1,97 @@
+"""Multi-head self-attention, and rotary positions."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from colofunc.core.errors import Error, check_count, describe
+from colofunc.nn.layers import Params, init_linear, linear
+
+
+def rope(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0) -> Tensor:
+    """Turns features `i` and `i + d/2` of `x: [..., length, d]` by the angle `position * base ** (-2i/d)`.
+
+    >>> rope(torch.tensor([[1.0, 0.0], [1.0, 0.0]]))
+    tensor([[1.0000, 0.0000],
+            [0.5403, 0.8415]])
+
+    `positions` counts from 0 unless given, and broadcasts against `x[..., 0]`.
+    """
+    if x.shape[-1] % 2:
+        raise Error(f"rope(): features turn in pairs, but {describe(x.dtype, x.shape)} has an odd number of them.")
+    half, wide = x.shape[-1] // 2, torch.promote_types(x.dtype, torch.float32)
+    if positions is None:
+        positions = torch.arange(x.shape[-2], device=x.device)
+    angles = positions[..., None].to(wide) * base ** (torch.arange(half, dtype=wide, device=x.device) / -half)
+    cos, sin, first, second = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x[..., :half], x[..., half:]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def init_attention(
+    width: int,
+    heads: int,
+    *,
+    kv_heads: int | None = None,
+    head_width: int | None = None,
+    bias: bool = False,
+    std: float = 0.02,
+    out_std: float | None = None,
+) -> Params:
+    """The linears `query`, `key`, `value` and `out`.
+
+    `kv_heads` is `heads` unless queries are grouped, `head_width` is by default `width / heads`, and `out_std`, the
+    deviation of `out`, is by default `std`.
+    """
+    kv_heads = heads if kv_heads is None else kv_heads
+    check_count("init_attention()", "heads", heads)
+    check_count("init_attention()", "kv_heads", kv_heads)
+    if heads % kv_heads:
+        raise Error(f"init_attention(): kv_heads ({kv_heads}) must divide heads ({heads}).")
+    if head_width is None and width % heads:
+        raise Error(f"init_attention(): heads ({heads}) must divide the width ({width}).")
+    each = head_width or width // heads
+    return {
+        "query": init_linear(width, heads * each, bias=bias, std=std),
+        "key": init_linear(width, kv_heads * each, bias=bias, std=std),
+        "value": init_linear(width, kv_heads * each, bias=bias, std=std),
+        "out": init_linear(heads * each, width, bias=bias, std=std if out_std is None else out_std),
+    }
+
+
+def attention(
+    params: Params,
+    x: Tensor,
+    *,
+    heads: int,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    rotate: Callable[[Tensor], Tensor] | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Self-attention over `x: [batch, length, width]`.
+
+    >>> params = init_attention(16, heads=4, kv_heads=2)
+    >>> attention(params, torch.ones(2, 5, 16), heads=4, causal=True, rotate=rope).shape
+    torch.Size([2, 5, 16])
+
+    `mask: [batch, length]` is zero at padding, to which nothing attends. `rotate` is applied to queries and keys, as
+    `[batch, heads, length, head width]`. `dropout` drops attention weights.
+    """
+    if x.dim() != 3 or (mask is not None and mask.shape != x.shape[:2]):
+        raise Error(
+            f"attention(): x must be [batch, length, width] and a mask [batch, length], but x is {list(x.shape)}"
+            + ("." if mask is None else f" and the mask {list(mask.shape)}.")
+        )
+    q, k, v = (linear(params[name], x) for name in ("query", "key", "value"))
+    if q.shape[-1] % heads:
+        raise Error(f"attention(): heads ({heads}) must divide the {q.shape[-1]} outputs of the query.")
+    q, k, v = (y.unflatten(-1, (-1, q.shape[-1] // heads)).transpose(1, 2) for y in (q, k, v))
+    if rotate is not None:
+        q, k = rotate(q), rotate(k)
+    seen = None if mask is None else mask.bool()[:, None, None, :]
+    if causal and seen is not None:  # torch takes a mask or is_causal, not both
+        seen, causal = seen & torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril(), False
+    y = F.scaled_dot_product_attention(q, k, v, seen, dropout, causal, enable_gqa=k.shape[1] != heads)
+    return linear(params["out"], y.transpose(1, 2).flatten(2))
