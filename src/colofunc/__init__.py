@@ -3,12 +3,13 @@
 from colofunc import models, nn, optim
 from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
 from colofunc.api.jit import grad, jit, value_and_grad
+from colofunc.api.marks import constrain
 from colofunc.api.module import from_module
 from colofunc.api.placement import local, place, unshard
 from colofunc.api.train import TrainState, train_step
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
-from colofunc.core.spec import P
+from colofunc.core.spec import P, parts
 from colofunc.runtime.launch import launch
 from colofunc.transforms.accumulate import accumulate
 from colofunc.transforms.pipeline import pipeline, stage_boundary
@@ -22,6 +23,7 @@ __all__ = [
     "P",
     "TrainState",
     "accumulate",
+    "constrain",
     "from_module",
     "grad",
     "jit",
@@ -30,6 +32,7 @@ __all__ = [
     "models",
     "nn",
     "optim",
+    "parts",
     "pipeline",
     "place",
     "rank",

@@ -88,7 +88,7 @@ class _FirstOrderOnly(torch.autograd.Function):
             "Put the torch.func transform inside the function, where it is traced."
         )
 
-    jvp = vmap = backward
+    jvp = vmap = backward  # type: ignore[assignment]
 
 
 class _Pullback(_FirstOrderOnly):

@@ -60,7 +60,7 @@ def forward_job(
     mesh: Mesh,
     **how: Any,
 ) -> Job:
-    traced = trace(wrapped(fn, transforms), *call.abstract(), mesh.device, seeded=seeded, **how)
+    traced = trace(wrapped(fn, transforms), *call.abstract(), mesh, seeded=seeded, **how)
     job = start_job(traced, call, transforms, mesh)
     replaced = {}
     for argument, form in zip(traced.arguments, call.forms):
@@ -80,7 +80,7 @@ def gradient_job(
     args, kwargs = call.abstract()
     if not args:
         raise Error("A gradient is taken by the first positional argument, and this call has none.")
-    traced = trace(fn, args, kwargs, mesh.device, seeded=seeded, objective=loss_of(has_aux))
+    traced = trace(fn, args, kwargs, mesh, seeded=seeded, objective=loss_of(has_aux))
     job = start_job(traced, call, transforms, mesh)
     found = iter(zip(traced.arguments, job.planned.leaves))
 

@@ -80,7 +80,7 @@ class Placed(Tensor):
             return alias
         return cls.run_op(op, args, kwargs or {})
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placed({self.form} on {self.form.mesh}{', donated' if self.cell.donated else ''})"
 
     def __deepcopy__(self, memo: Any) -> Tensor:

@@ -31,8 +31,8 @@ class TrainState(NamedTuple):
 
     params: Tree
     opt_state: Tree
-    step: Tensor
-    seed: Tensor
+    step: Any
+    seed: Any
 
     def replace(self, **changes: Any) -> "TrainState":
         return self._replace(**changes)
@@ -80,7 +80,7 @@ class TrainStep:
         check_seed("init()", seed)
         runner, builder = Runner("init()", self._steps.mesh), None
         if callable(params) and not isinstance(params, torch.nn.Module):
-            builder, params = _built(params, seed, runner.mesh_for(Call((batch, *rest))).device)
+            builder, params = _built(params, seed, runner.mesh_for(Call((batch, *rest))))
         call = Call((None if builder else params, batch, *rest))
         compiled = runner.compiled(call, functools.partial(self._init_job, call, builder))
         return compiled([*call.tensors, seed, -1])
@@ -112,10 +112,10 @@ class TrainStep:
 
     def _plan(self, args: tuple[Any, ...], layouts: Sequence[Layout | None], mesh: Mesh) -> tuple[Traced, Job]:
         leaves, structure = tree.flatten(args)
-        key = (structure, mesh.device, [(x.shape, x.dtype) if isinstance(x, Value) else (type(x), x) for x in leaves])
+        key = (structure, mesh, [(x.shape, x.dtype) if isinstance(x, Value) else (type(x), x) for x in leaves])
         if self._latest is None or self._latest[0] != key:
             fn = wrapped(self._fn, self._transforms)
-            self._latest = key, trace(fn, args, {}, mesh.device, seeded=True, objective=loss_of(self._has_aux))  # type: ignore[assignment]
+            self._latest = key, trace(fn, args, {}, mesh, seeded=True, objective=loss_of(self._has_aux))  # type: ignore[assignment]
         assert self._latest is not None
         traced = self._latest[1]
         return traced, Job(planning.make_plan(traced, layouts, self._transforms, mesh.shape))
@@ -149,7 +149,7 @@ class TrainStep:
             opt_state = as_values(tracer, self._optimizer.init(_filled(template, shown, statics=False)))
         job.result = TrainState(
             _filled(template, params), opt_state, tracer.builder.full((), 0, torch.int64), graph.inputs[-2]
-        )  # type: ignore[arg-type]
+        )
         return job
 
     def _step_job(self, call: Call, mesh: Mesh) -> Job:
@@ -264,12 +264,12 @@ def _checked(state: Any) -> TrainState:
     return state
 
 
-def _built(builder: Callable[[], Tree], seed: int, device: torch.device) -> tuple[Traced | None, Tree]:
+def _built(builder: Callable[[], Tree], seed: int, mesh: Mesh) -> tuple[Traced | None, Tree]:
     """A trace of the builder, so that each rank makes only its own pieces; or its result, if it needs real data."""
     try:
-        return trace(builder, (), {}, device, seeded=True, role="update"), None
+        return trace(builder, (), {}, mesh, seeded=True, role="update"), None
     except Exception:  # it has its own generator, reads a file or looks at values; any real fault is raised again below
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with torch.random.fork_rng(devices=[mesh.device] if mesh.device.type == "cuda" else []):
             torch.manual_seed(seed)
             return None, builder()
 

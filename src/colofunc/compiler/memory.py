@@ -102,10 +102,10 @@ class Memory:
     def _start(self, index: int, task: Task) -> None:
         wait, reads = self._waits[task.writes[0]], task.reads
         if task.into:
-            targets = []
+            targets: list[Register | None] = []
             for source, result in zip(reads, wait.writes):
                 target = task.into.get(result)
-                others = [source, *(register for register in reads if register is not source)][1:]
+                others = [register for register in reads if register is not source]
                 if target and self._writable(target, index, [target, *others]):
                     self._take_over(self._buffer(target), result)
                     targets.append(target)

@@ -92,7 +92,9 @@ def make_plan(
     graph = Graph(list(traced.graph.inputs), dict(traced.graph.constants), list(traced.graph.nodes))
     problem = Problem(graph, space, fixed, {leaf.value for leaf in plan.batch}, stages, owners)
     total = math.prod(axis.size for axis in plan.time)
-    return Planned(problem, schedule.repeated(total // schedule.microbatches), plan.stages and plan.stages.axis, leaves)
+    return Planned(
+        problem, schedule.repeated(total // schedule.microbatches), plan.stages.axis if plan.stages else None, leaves
+    )
 
 
 def _all_stages(plan: Plan) -> dict[Node, int]:

@@ -10,6 +10,7 @@ import torch
 from colofunc.core import tree
 from colofunc.core.errors import Error, describe, listing
 from colofunc.core.layout import Shape
+from colofunc.core.mesh import Mesh
 from colofunc.graph import decompose, random
 from colofunc.graph.capture import Capture
 from colofunc.graph.ir import Graph, Role, Value
@@ -83,7 +84,7 @@ def trace(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    device: torch.device,
+    mesh: Mesh,
     *,
     seeded: bool,
     objective: Callable[[Any], Any] | None = None,
@@ -91,7 +92,8 @@ def trace(
 ) -> Traced:
     """Traces `fn` on arguments with a Value for each tensor. `objective(result)` is differentiated by the first one."""
     graph = Graph()
-    tracer = new_tracer(graph, device)
+    tracer = new_tracer(graph, mesh.device)
+    tracer.sizes = mesh.shape
     found: list[tuple[int | str, str, Value, Value, Tensor]] = []
 
     def fake(position: int | str, argument: tree.Tree) -> tree.Tree:

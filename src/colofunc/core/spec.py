@@ -5,9 +5,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from colofunc.core import tree
-from colofunc.core.errors import Error, describe, listing
+from colofunc.core.errors import Error, check_count, describe, listing
 from colofunc.core.layout import REPLICATED, Layout, Shape, Sizes
 from colofunc.core.mesh import check_axis
+
+
+@dataclass(frozen=True, repr=False)
+class parts:
+    """An entry of P for a fused weight: the dim is `count` equal parts side by side, and `axis` splits each of them.
+
+    >>> P(None, parts(3, "tp"))  # q, k and v in one matrix
+    P(None, parts(3, 'tp'))
+    """
+
+    count: int
+    axis: str | tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        check_count("parts()", "count", self.count)
+
+    def __repr__(self) -> str:
+        return f"parts({self.count}, {self.axis!r})"
+
+
+Entry = str | tuple[str, ...] | parts | None
+
+
+def _names(entry: Entry) -> tuple[str, ...]:
+    entry = entry.axis if isinstance(entry, parts) else entry
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -20,35 +46,44 @@ class P:
     Missing trailing dims are None.
     """
 
-    _dims: tuple[tuple[str, ...], ...]
+    _dims: tuple[Entry, ...]
 
-    def __init__(self, *axes: str | tuple[str, ...] | None) -> None:
-        dims = tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in axes)
-        names = [name for entry in dims for name in entry]
+    def __init__(self, *axes: Entry) -> None:
+        names = [name for entry in axes for name in _names(entry)]
         if not all(isinstance(name, str) for name in names):
-            raise Error(f"P{axes}: each entry must be None, an axis name or a tuple of axis names.")
+            raise Error(f"P{axes}: each entry must be None, an axis name, a tuple of axis names, or cf.parts.")
         if len(set(names)) < len(names):
             raise Error(f"P{axes} names an axis twice. An axis can split only one dim.")
-        object.__setattr__(self, "_dims", dims)
+        object.__setattr__(self, "_dims", axes)
 
     def __repr__(self) -> str:
-        return f"P({', '.join(repr(entry if len(entry) > 1 else (*entry, None)[0]) for entry in self._dims)})"
+        return f"P({', '.join(map(repr, self._dims))})"
 
 
 Specs = P | Mapping[str, P] | Callable[[str, Any], P | None]
-Axes = dict[str, int]  # the dim that each axis splits, outer axes first
+# The dim that each axis splits, outer axes first. Parts count as an axis that is outside its own and moves nothing.
+Axes = dict[Any, int]
 
 
 def axes_of(spec: P) -> Axes:
-    return {axis: dim for dim, entry in enumerate(spec._dims) for axis in entry}
+    axes: Axes = {}
+    for dim, entry in enumerate(spec._dims):
+        axes |= dict.fromkeys([*([entry] if isinstance(entry, parts) else []), *_names(entry)], dim)
+    return axes
 
 
-def layout_of(axes: Axes, shape: Shape, sizes: Sizes) -> Layout:
-    layout = REPLICATED
+def layout_of(axes: Axes, shape: Shape, sizes: Sizes, around: Layout = REPLICATED) -> Layout:
+    """A split that would overlap one of `around` goes inside that one, which is not part of the result."""
+    layout, sizes = REPLICATED, {**sizes, **{str(axis): axis.count for axis in axes if isinstance(axis, parts)}}
     for axis, dim in axes.items():
-        if axis in sizes:
-            layout = layout.divided(shape, dim, axis, sizes)
-    return layout
+        if str(axis) in sizes:
+            divided = layout.divided(shape, dim, str(axis), sizes)
+            for other, split in around.splits(dim).items():
+                if not layout[other] and layout.admits(split) and not divided.admits(split):
+                    layout = layout.set(other, split)
+                    divided = layout.divided(shape, dim, str(axis), sizes)
+            layout = divided
+    return Layout.of({axis: layout[axis] for axis in axes if isinstance(axis, str)})
 
 
 def check_specs(caller: str, specs: Any) -> None:
@@ -74,7 +109,8 @@ def assign(caller: str, specs: Specs, paths: Sequence[str], leaves: Sequence[Any
 
     for spec in {*chosen, *(specs.values() if isinstance(specs, Mapping) else ())}:
         for axis in axes_of(spec):
-            check_axis(caller, sizes, axis)
+            if isinstance(axis, str):
+                check_axis(caller, sizes, axis)
     offenders = [
         f"{path or '(the only leaf)'}  {describe(leaf.dtype, leaf.shape)}  has {spec}"
         + (f", from the pattern {glob!r}" if glob else "")
@@ -86,4 +122,14 @@ def assign(caller: str, specs: Specs, paths: Sequence[str], leaves: Sequence[Any
             f"{caller}: these leaves have fewer dims than their P has entries:{listing(offenders)}"
             "Narrow the pattern, or give them a shorter P in an earlier entry."
         )
-    return [axes_of(spec) for spec in chosen]
+    found = [axes_of(spec) for spec in chosen]
+    if unequal := [
+        f"{path}  {describe(leaf.dtype, leaf.shape)}  has {axis} on dim {dim}"
+        for path, leaf, axes in zip(paths, leaves, found)
+        for axis, dim in axes.items()
+        if isinstance(axis, parts) and leaf.shape[dim] % axis.count
+    ]:
+        raise Error(
+            f"{caller}: these dims are not that many equal parts:{listing(unequal)}Check the count and the dim."
+        )
+    return found

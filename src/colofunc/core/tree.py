@@ -15,7 +15,7 @@ import torch
 from colofunc.core.errors import Error, listing
 
 Tree = Any
-Structure = optree.PyTreeSpec
+Structure = Any  # optree's PyTreeSpec, whose annotations do not fit trees of mixed leaves
 
 _NAMESPACE = "colofunc"
 

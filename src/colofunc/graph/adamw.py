@@ -28,7 +28,7 @@ def adamw(
     return (-rate * (direction + weight_decay * param)).to(param.dtype), mu, nu
 
 
-ADAMW = Primitive("adamw", lambda *args: adamw(*args[:6], Settings(*args[6:])))
+ADAMW = Primitive("adamw", lambda p, g, mu, nu, count, rate, *rest: adamw(p, g, mu, nu, count, rate, Settings(*rest)))
 
 
 def _step_in_place(tensors: Sequence[Tensor], count: Tensor, rate: Tensor | float, *numbers: float) -> list[Tensor]:

@@ -58,13 +58,19 @@ def _by_position(op: compat.OpOverload, fn: Callable[..., Any]) -> Definition:
     return lambda _, /, **named: fn(*list(named.values())[:count], **dict(list(named.items())[count:]))
 
 
-def _for_each(op: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
+def _either(named: dict[str, Any], first: str, second: str) -> Any:
+    """An argument that two ops name differently."""
+    return named[first] if first in named else named[second]
+
+
+def _for_each(op: Any, *given: Any, **kwargs: Any) -> list[Tensor]:
+    args = list(given)
     if op in (aten.addcmul, aten.addcdiv):
         op = functools.partial(lambda op, a, b, c, value: op(a, b, c, value=value), op)
     elif op in (aten.add, aten.sub) and len(args) == 3:
         args, kwargs = args[:2], {"alpha": args[2]}
     elif op is aten.linalg_vector_norm:
-        args, kwargs = args[:2], {"dtype": args[2]}
+        kwargs, args = {"dtype": args[2]}, args[:2]
     count = len(next(arg for arg in args if isinstance(arg, list)))
     return [op(*(arg[index] if isinstance(arg, list) else arg for arg in args), **kwargs) for index in range(count)]
 
@@ -112,7 +118,7 @@ def _add_product(out: Tensor, self: Tensor, beta: float, alpha: float, **factors
 @_defines("slice_backward select_backward slice_scatter select_scatter")
 def _write_slice(out: Tensor, dim: int, **named: Any) -> Tensor:
     whole = named["self"] if "self" in named else torch.zeros(out.shape, dtype=out.dtype)
-    part, dim = named.get("src", named.get("grad_output")), dim % out.dim()
+    part, dim = _either(named, "src", "grad_output"), dim % out.dim()
     if "index" in named:
         start = named["index"] % out.shape[dim]
         part, bounds = part.unsqueeze(dim), (start, start + 1, 1)
@@ -237,8 +243,8 @@ def _batch_norm(out: Any, input: Tensor, weight: Any, bias: Any, training: bool,
     x, dims, spread = _channels(input)
     mean, variance = running = named.get("running_mean"), named.get("running_var")
     momentum, eps = (
-        named.get("momentum", named.get("exponential_average_factor")),
-        named.get("eps", named.get("epsilon")),
+        _either(named, "momentum", "exponential_average_factor"),
+        _either(named, "eps", "epsilon"),
     )
     if training:
         mean, count = x.mean(dims), math.prod(x.shape[dim] for dim in dims)
@@ -255,8 +261,8 @@ def _batch_norm(out: Any, input: Tensor, weight: Any, bias: Any, training: bool,
 @_defines("native_batch_norm_backward cudnn_batch_norm_backward")
 def _batch_norm_backward(out: Any, input: Tensor, weight: Any, train: bool = True, **named: Any) -> Any:
     x, dims, spread = _channels(input)
-    grad = named.get("grad_out", named.get("grad_output")).to(x.dtype)
-    mean, inverse = named["save_mean"], named.get("save_invstd", named.get("save_var"))
+    grad = _either(named, "grad_out", "grad_output").to(x.dtype)
+    mean, inverse = named["save_mean"], _either(named, "save_invstd", "save_var")
     if not train:
         mean, inverse = named["running_mean"], torch.rsqrt(named["running_var"] + named["eps"])
     normal = (x - spread(mean)) * spread(inverse)

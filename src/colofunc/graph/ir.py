@@ -27,7 +27,7 @@ class Primitive:
         return self.name
 
 
-Op = Primitive | compat.OpOverload
+Op = Any  # a Primitive, or one of torch's OpOverloads
 
 
 class Scope:

@@ -102,5 +102,6 @@ PICK = Primitive("pick", _pick)
 PICK_BACKWARD = Primitive("pick_backward", _pick_backward)
 LOGIT_GRADIENT = Primitive("logit_gradient", lambda x, *args: overwrite_with_logit_gradient(x.clone(), *args))
 
-# The same value, in the layout that the plan fixes for it.
+# The same value, in the layout that the plan fixes for it,
 PLACE = Primitive("place", identity, view=True)
+CONSTRAIN = Primitive("constrain", identity, view=True)  # or that a P gives it

@@ -60,6 +60,7 @@ class Tracer(compat.TorchDispatchMode):
         self.boundaries = 0
         self.key: Tensor | None = None  # of random ops
         self.draws = 0
+        self.sizes: dict[str, int] = {}  # of the mesh's axes
         self._rewrite = rewrite
         self._aliases = Aliases(self.builder)
         self._fakes = compat.FakeTensorMode(allow_non_fake_inputs=True)

@@ -26,11 +26,11 @@ def partition(problem: Problem) -> Partitioned:
     for choice in found.choices:
         node, count = choice.node, len(choice.node.inputs)
         inputs = [copies.laid(new[x], layout, node.origin) for x, layout in zip(found.inputs(node), choice.layouts)]
-        if node.op is ops.PLACE:
+        if node.op in (ops.PLACE, ops.CONSTRAIN):
             new[node.outputs[0]] = inputs[0]
             continue
         rewired = node.rewired(inputs, choice.layouts[count:])
-        rewired.stage, rewired.local = choice.stage, choice.rule and choice.rule.local
+        rewired.stage, rewired.local = choice.stage, choice.rule.local if choice.rule else None
         graph.nodes.append(rewired)
         new.update(zip(node.outputs, rewired.outputs))
     outputs = [new[found.final(value)] for value in source.outputs]

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
+from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED, Layout, Owned, Partial, Placement, Split, Varying, holders, owned
+from colofunc.core.spec import axes_of, layout_of
 from colofunc.graph import decompose, ops
 from colofunc.graph.ir import Graph, Node, Value, name_of, named_arguments, replace_values
 from colofunc.graph.trace import Tracer
 from colofunc.partition.route import Space
-from colofunc.partition.rule import Rule
+from colofunc.partition.rule import Rule, dims_of
 from colofunc.partition.rules import has_rule, rule_for
 
 _ANCHORED = 1000  # how much dearer it is to move the operand that the user laid out on an axis
@@ -51,6 +53,7 @@ class Propagation:
         self.stand_ins: dict[Value, Value] = {}  # for the results of nodes that were expanded
         self._readers = Counter(value for node in problem.graph.nodes for value in node.inputs)
         self._readers.update(problem.graph.outputs)
+        self._moved: dict[tuple[int, Value], set[str]] = {}  # the axes on which each forward op moved an operand
         self._fed = set(problem.batch)
         self._batch_axes = {axis for value in problem.batch for axis in problem.fixed[value]}
         for node in problem.graph.nodes:
@@ -68,6 +71,8 @@ class Propagation:
     def _visit(self, node: Node, stage: int | None) -> None:
         rule, inputs = rule_for(node), self.inputs(node)
         have = [self.layouts[value] for value in inputs]
+        if node.op is ops.CONSTRAIN:
+            rule = self._constraint(node, have[0])
         if fixed := node.op is ops.PLACE and node.outputs[0] in self.problem.fixed:
             layouts = [self.problem.fixed[node.outputs[0]]] * 2
         else:
@@ -79,9 +84,25 @@ class Propagation:
             if gathered and rule is None:
                 self.fallbacks.append(node)
         self.choices.append(Choice(node, None if fixed else rule, layouts, stage))
+        if node.origin.role == "forward" and len(inputs) > 1:
+            for value, before, after in zip(inputs, have, layouts):
+                self._moved[node.origin.step, _viewed(value)] = {a for a in before.splits() if before[a] != after[a]}
         self.layouts.update(zip(node.outputs, layouts[len(inputs) :]))
         if not self._fed.isdisjoint(inputs):
             self._fed.update(node.outputs)
+
+    def _constraint(self, node: Node, have: Layout) -> Rule:
+        """Fixes the mesh's axes, but for those of stages and of a `shard_map` that the value is in."""
+        time = Layout.of({axis: have[axis] for axis in self.space.time})
+        asked = layout_of(axes_of(node.args[1]), node.outputs[0].shape, self.space.sizes, around=time)
+        free = {*self.space.time, *(axis for owner in self.problem.owners for axis in owner)}
+        free.update(axis for axis in have if have[axis] == Varying())
+        if taken := sorted(free.intersection(asked)):
+            raise Error(
+                f"constrain() at {node.origin.source}: {taken[0]!r} is taken by a pipeline or a shard_map here."
+            )
+        dims = dims_of(node.outputs[0])
+        return Rule([dims], [dims], given={axis: [asked[axis]] * 2 for axis in self.space.sizes if axis not in free})
 
     def _choose(self, node: Node, rule: Rule | None, have: list[Layout], owner: Layout) -> tuple[list[Layout], bool]:
         """The layouts of the operands, and whether a split input had to be gathered."""
@@ -90,13 +111,12 @@ class Propagation:
         if rule and rule.like is not None:
             layouts = [have[rule.like]] * len(layouts)
 
-        def nesting(axis: str) -> tuple[int, bool]:
+        def turn(axis: str) -> tuple[Any, ...]:
+            """Axes with no choice go first, a nested split after the outer one, and microbatches before the mesh."""
             depth = max((len(getattr(layout[axis], "within", ())) for layout in have), default=0)
-            return depth, axis not in self.space.time
+            return axis not in given, depth, axis not in self.space.time, axis
 
-        for axis in sorted(
-            {*given, *owner, *(axis for layout in have for axis in layout)}, key=lambda a: (nesting(a), a)
-        ):
+        for axis in sorted({*given, *owner, *(axis for layout in have for axis in layout)}, key=turn):
             found = [layout[axis] for layout in have]
             placements: Sequence[Placement] | None
             if axis in given:
@@ -108,9 +128,9 @@ class Propagation:
             elif Varying() in found:
                 placements = [p if p == Varying() else None for p in found] + [Varying()] * len(node.outputs)
             else:
-                placements = rule and (
-                    self._pending(node, rule, axis, have) or self._split(node, rule, axis, found, layouts)
-                )
+                placements = None
+                if rule:
+                    placements = self._pending(node, rule, axis, have) or self._split(node, rule, axis, found, layouts)
                 placements = placements or self._at_owners(node, axis, found)
                 gathered |= placements is None and any(isinstance(p, Split) for p in found)
             if placements:
@@ -142,8 +162,8 @@ class Propagation:
                 possible = not set.intersection(*(set(holders(p, size)) for p in terms))
             if possible:
                 union = owned((rank for p in terms for rank in holders(p, size)), size)
-                total = Partial("sum", union and union.ranks)
-                return [total if index in group else None for index in range(len(found))] + [total]
+                total = Partial("sum", union.ranks if union else None)
+                return [*(total if index in group else None for index in range(len(found))), total]
         return None
 
     def _split(
@@ -160,11 +180,20 @@ class Propagation:
             )
             for value, have, want in zip(self.inputs(node), found, option):
                 if have != want and isinstance(have, Split):
-                    anchored = (value in self._fed) == (axis in self._batch_axes)
-                    total += value.bytes * (_ANCHORED if anchored else 1) / (self.space.sizes[axis] if want else 1)
+                    total += value.bytes * self._inertia(node, value, axis) / (self.space.sizes[axis] if want else 1)
             return total
 
         return min(options, key=moved) if len(options) > 1 else next(iter(options), None)
+
+    def _inertia(self, node: Node, value: Value, axis: str) -> float:
+        """How dear it is to move an operand. On a batch axis activations stay, and on any other the weights do.
+
+        A backward node moves what its forward node moved, so that the two mirror each other.
+        """
+        if node.origin.role == "backward":
+            moved = self._moved.get((node.origin.step, _viewed(value)))
+            return 1 if moved is None else 0 if axis in moved else _ANCHORED
+        return _ANCHORED if (value in self._fed) == (axis in self._batch_axes) else 1
 
     def _at_owners(self, node: Node, axis: str, found: list[Placement]) -> list[Placement] | None:
         """Runs the op where all its inputs are, or else where the largest is."""
@@ -210,6 +239,12 @@ class Propagation:
                         choice.layouts = [layout.set(axis, p) for layout, p in zip(choice.layouts, option)]
             for value, layout in zip(self.inputs(node), choice.layouts):
                 wanted[value].append(layout)
+
+
+def _viewed(value: Value) -> Value:
+    while value.node is not None and value.node.op in (ops.RESHAPE, ops.PERMUTE):
+        value = value.node.inputs[0]
+    return value
 
 
 def _fit(placements: Sequence[Placement], layouts: Sequence[Layout]) -> bool:

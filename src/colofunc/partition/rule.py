@@ -145,5 +145,5 @@ def flat_parts(value: Value) -> list[Hashable]:
 
 def with_args(node: Node, changes: dict[int, Any]) -> Call:
     """The node's own call with some positional arguments changed."""
-    kernel = getattr(node.op, "kernel", node.op)
+    kernel: Any = getattr(node.op, "kernel", node.op)
     return kernel, tuple(changes.get(index, arg) for index, arg in enumerate(node.args))

@@ -7,7 +7,7 @@ import torch
 
 from colofunc.api.function import Function, apply
 from colofunc.core.errors import Error
-from colofunc.core.spec import Specs, assign, check_specs
+from colofunc.core.spec import Axes, Specs, assign, check_specs
 from colofunc.graph.transform import Leaf, Plan, Transform
 
 
@@ -26,7 +26,7 @@ class Shard(Transform):
                     _merge(leaf, axes, list(plan.sizes))
 
 
-def _merge(leaf: Leaf, axes: dict[str, int], mesh_order: list[str]) -> None:
+def _merge(leaf: Leaf, axes: Axes, mesh_order: list[str]) -> None:
     """Where two shards split one dim, their axes nest in the mesh's order, whichever came first."""
     before = leaf.axes or {}
     for axis in before.keys() & axes.keys():
@@ -37,7 +37,10 @@ def _merge(leaf: Leaf, axes: dict[str, int], mesh_order: list[str]) -> None:
             )
     leaf.axes = before | axes
     if mesh_order and list(before.items()) != list(axes.items()) and set(before.values()) & set(axes.values()):
-        leaf.axes = {axis: leaf.axes[axis] for axis in mesh_order if axis in leaf.axes}
+        leaf.axes = {
+            axis: leaf.axes[axis]
+            for axis in sorted(leaf.axes, key=lambda a: mesh_order.index(a) if a in mesh_order else -1)
+        }
 
 
 def shard(fn: Function | None = None, *, params: Specs | None = None, batch: Specs | None = None) -> Any:

@@ -92,7 +92,7 @@ def _index(node: Node) -> Rule | None:
     shape = tuple(torch.broadcast_shapes(*(index.shape for index in indices.values())))
     free = reads or (node.arg("accumulate") and _is_zeros(x))
     labels: list[Hashable] = [("index", dim) if free else None for dim in range(len(shape))]
-    own, counting = dims_of(x, list(indices)), {}
+    own, counting = dims_of(x, list(indices)), dict[int, int]()
     for dim, index in indices.items():
         if (along := _counting_dim(index, x.shape[dim])) is not None:
             along += len(shape) - len(index.shape)
