@@ -37,7 +37,8 @@ def group_of(node: Node, mesh: dict[str, int], at: At) -> Group:
 
 
 def _take_piece(x: Tensor, cut: Cut, index: int, shape: Shape) -> Tensor:
-    return cut.pieces(x)[index].reshape(shape)
+    """Dense, since some kernels read what they saved (a norm's statistics) without a look at its strides."""
+    return cut.pieces(x)[index].contiguous().view(shape)
 
 
 def _join_pieces(pieces: Sequence[Tensor], cut: Cut, shape: Shape) -> Tensor:
