@@ -60,10 +60,10 @@ def _mesh(given: str) -> cf.Mesh:
             raise cf.Error(f"--mesh: {axis!r} is given twice.")
         sizes[axis] = int(size)
     mesh = cf.Mesh(None, **sizes)
-    for axis, size in mesh.shape.items():
+    for axis, ranks in mesh.shape.items():
         most, things = _AXES[axis]
-        if size > most:
-            raise cf.Error(f"--mesh: {axis}={size} is more ranks than the {most} {things} that they would share.")
+        if ranks > most:
+            raise cf.Error(f"--mesh: {axis}={ranks} is more ranks than the {most} {things} that they would share.")
     if _already_a_rank() and mesh.size != cf.world_size():
         raise cf.Error(f"--mesh {given} has {mesh.size} ranks, but the launcher started {cf.world_size()}.")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _already_a_rank() else mesh.size
