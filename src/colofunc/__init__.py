@@ -1,6 +1,6 @@
 """Functional transforms for distributed training on PyTorch."""
 
-from colofunc import models, nn, optim
+from colofunc import models, nn, optim, schedules
 from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
 from colofunc.api.jit import grad, jit, value_and_grad
 from colofunc.api.marks import constrain
@@ -37,6 +37,7 @@ __all__ = [
     "place",
     "rank",
     "remat",
+    "schedules",
     "shard",
     "stage_boundary",
     "train_step",

@@ -12,7 +12,7 @@ from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of
 from colofunc.graph.transform import Leaf, Plan, Transform
 from colofunc.partition.propagate import Problem
 from colofunc.partition.route import Space
-from colofunc.schedules import NAMED, Schedule
+from colofunc.schedules import Schedule, place
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def space_of(sizes: dict[str, int], plan: Plan | None = None) -> Space:
 
 def unscheduled(graph: Graph, sizes: dict[str, int], fixed: dict[Value, Layout]) -> Planned:
     """For a graph with no forward or backward pass."""
-    return Planned(Problem(graph, space_of(sizes), fixed), NAMED["gpipe"](1, 1), None, [])
+    return Planned(Problem(graph, space_of(sizes), fixed), place([0], 1), None, [])
 
 
 def lay_out(plan: Plan, transforms: Sequence[Transform]) -> None:
@@ -75,7 +75,7 @@ def make_plan(
         transform.cut(plan)
 
     space, stages, owners = space_of(sizes, plan), {}, [REPLICATED]
-    schedule = plan.stages.schedule if plan.stages else NAMED["gpipe"](1, 1)
+    schedule = plan.stages.schedule if plan.stages else place([0], 1)
     if transforms or any(argument.gradient for argument in traced.arguments):
         stages = _all_stages(plan)
     else:  # with nothing to schedule, each op can run where its operands already are
@@ -83,8 +83,8 @@ def make_plan(
             leaf.used = leaf.stored = leaf.given or REPLICATED
     if plan.stages:
         axis = plan.stages.axis
-        owners = [Layout.of({axis: owned([rank], sizes.get(axis, 1))}) for rank in schedule.ranks]
-        _give_owners(plan, axis, {node: schedule.ranks[stage] for node, stage in stages.items()})
+        owners = [Layout.of({axis: owned([rank], sizes.get(axis, 1))}) for rank in schedule.placement]
+        _give_owners(plan, axis, {node: schedule.placement[stage] for node, stage in stages.items()})
 
     fixed = {leaf.value: leaf.used for leaf in leaves}
     for argument, leaf in zip(traced.arguments, leaves):

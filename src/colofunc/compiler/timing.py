@@ -27,7 +27,7 @@ def joined_axis(node: Node) -> str | None:
 
 class Timing:
     def __init__(self, graph: Graph, planned: Planned) -> None:
-        self._planned, self._stages = planned, len(planned.schedule.ranks)
+        self._planned, self._stages = planned, len(planned.schedule.placement)
         self.before: list[Node] = []
         self.during: dict[int, list[Node]] = defaultdict(list)
         self.sent: dict[int, list[Node]] = defaultdict(list)

@@ -13,7 +13,8 @@ from colofunc.core.program import Register
 from colofunc.graph import microbatch
 from colofunc.graph.ir import Graph, Node, Value
 from colofunc.partition.route import move_of
-from colofunc.schedules import Action, timeline
+from colofunc.schedules import Action
+from colofunc.schedules.timeline import timeline
 
 Indices = dict[str, int]  # on microbatch axes
 
@@ -41,7 +42,7 @@ class _Unrolling:
 
         self._run_all(self._timing.before)
         for self._action, sending in _events(planned):
-            here = planned.schedule.ranks[self._action.stage] == lowering.at.get(planned.axis or "", 0)
+            here = planned.schedule.placement[self._action.stage] == lowering.at.get(planned.axis or "", 0)
             if sending or here:
                 self._step(self._action, sending, here)
         self._action = None

@@ -1,14 +1,23 @@
 """Actions, and a sequence of them for each rank."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from colofunc.core.errors import Error, check_count, listing
+
+Kind = Literal["F", "B", "W"]
+KINDS: tuple[Kind, ...] = ("F", "B", "W")
 
 
 class Action(NamedTuple):
-    """The forward or backward pass of one stage on one microbatch."""
+    """One stage's work on one microbatch: its forward pass (F), its input's gradient (B) or its weights' (W).
 
-    kind: Literal["F", "B"]
+    In a schedule with no W, B is the whole backward pass.
+    """
+
+    kind: Kind
     stage: int
     microbatch: int
 
@@ -16,29 +25,80 @@ class Action(NamedTuple):
         return f"{self.kind}{self.microbatch} of stage {self.stage}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Schedule:
+    """What each rank does, in order. It prints as a timeline, and a notebook draws it.
+
+    >>> print(Schedule([[("F", 0, 0), ("B", 0, 0)], [("F", 1, 0), ("B", 1, 0)]]))
+    rank 0  F0 .  .  .  B0---
+    rank 1  .  F0 B0---
+    """
+
     rows: tuple[tuple[Action, ...], ...]  # one for each rank
 
+    def __init__(self, rows: Iterable[Iterable[Action | tuple[str, int, int]]]) -> None:
+        try:
+            object.__setattr__(self, "rows", tuple(tuple(map(_action, row)) for row in rows))
+        except TypeError as error:
+            raise Error(f"Schedule() takes a sequence of actions for each rank, but {error}.") from error
+
     @cached_property
-    def ranks(self) -> tuple[int, ...]:
+    def placement(self) -> tuple[int, ...]:
         """The rank of each stage."""
-        found = {action.stage: rank for rank, row in enumerate(self.rows) for action in row}
-        return tuple(found[stage] for stage in sorted(found))
+        stages = [{action.stage for action in row} for row in self.rows]
+        if not stages or not all(stages):
+            raise Error(
+                f"The schedule has no actions for rank {stages.index(set()) if stages else 0}. Give each rank a stage."
+            )
+        owners = [[rank for rank, own in enumerate(stages) if s in own] for s in range(1 + max(map(max, stages)))]
+        if odd := [f"stage {s} is on ranks {ranks}" for s, ranks in enumerate(owners) if len(ranks) != 1]:
+            raise Error(f"In the schedule,{listing(odd)}Number the stages from 0, and keep each on one rank.")
+        return tuple(ranks[0] for ranks in owners)
 
     @cached_property
     def microbatches(self) -> int:
-        return 1 + max(action.microbatch for row in self.rows for action in row)
+        return 1 + max((action.microbatch for row in self.rows for action in row), default=-1)
+
+    @cached_property
+    def kinds(self) -> str:
+        """The kinds of action that it has: "F", "FB" or "FBW"."""
+        found = {action.kind for row in self.rows for action in row}
+        return "".join(kind for kind in KINDS if kind in found)
+
+    def only(self, kinds: Iterable[str]) -> "Schedule":
+        """The same order with other actions dropped: "F" leaves evaluation, and "FB" a backward pass in one piece."""
+        kept = set(kinds)
+        if kept not in ({"F"}, {"F", "B"}, {"F", "B", "W"}):
+            raise Error(f"Schedule.only() takes 'F', 'FB' or 'FBW', not {kinds!r}: each kind needs those before it.")
+        return Schedule([action for action in row if action.kind in kept] for row in self.rows)
 
     def repeated(self, times: int) -> "Schedule":
         """Run to its end several times, each on new microbatches."""
-        offsets = range(0, times * self.microbatches, self.microbatches)
+        check_count("Schedule.repeated()", "times", times)
+        offsets = [turn * self.microbatches for turn in range(times)]
         return Schedule(
-            tuple(
-                tuple(action._replace(microbatch=action.microbatch + offset) for offset in offsets for action in row)
-                for row in self.rows
-            )
+            [Action(kind, stage, microbatch + offset) for offset in offsets for kind, stage, microbatch in row]
+            for row in self.rows
         )
 
     def __str__(self) -> str:
-        return "\n".join(" ".join(f"{action.kind}{action.microbatch}" for action in row) for row in self.rows)
+        from colofunc.schedules import drawing  # which is built on this module
+
+        return drawing.text(self)
+
+    def _repr_svg_(self) -> str:
+        from colofunc.schedules import drawing
+
+        return drawing.svg(self)
+
+
+def check_schedule(caller: str, schedule: Any) -> None:
+    if not isinstance(schedule, Schedule):
+        raise Error(f"{caller} takes a Schedule, not {schedule!r}. Make one with cf.schedules.build() or place().")
+
+
+def _action(given: Any) -> Action:
+    kind, stage, microbatch = given if isinstance(given, tuple | list) and len(given) == 3 else (None, None, None)
+    if kind not in KINDS or type(stage) is not int or type(microbatch) is not int or stage < 0 or microbatch < 0:
+        raise Error(f"Schedule(): an action is ('F', 'B' or 'W', stage, microbatch), counted from 0, not {given!r}.")
+    return given if type(given) is Action else Action(kind, stage, microbatch)

@@ -1,39 +1,77 @@
-"""Checks a schedule, and finds when each of its actions runs."""
+"""When each action runs: as soon as its rank is free and its input has arrived."""
 
-from collections import Counter
+from dataclasses import replace
 
-from colofunc.core.errors import Error, listing
-from colofunc.schedules.schedule import Action, Schedule
+from colofunc.schedules.checker import feeder, global_order
+from colofunc.schedules.costs import Costs, StageCosts, by_stage, unit_costs
+from colofunc.schedules.schedule import KINDS, Action, Kind, Schedule
 
-
-def _prerequisites(action: Action, stages: int) -> list[Action]:
-    """A microbatch goes forward through the stages and back. A stage takes microbatches in order."""
-    kind, stage, microbatch = action
-    found = [Action(kind, stage, microbatch - 1)] if microbatch else []
-    if kind == "F":
-        return [*found, Action("F", stage - 1, microbatch)] if stage else found
-    return [*found, Action("B", stage + 1, microbatch) if stage + 1 < stages else Action("F", stage, microbatch)]
+Times = dict[Action, tuple[float, float]]
 
 
-def timeline(schedule: Schedule, forward: float = 1, backward: float = 2) -> dict[Action, tuple[float, float]]:
-    """The start and end of each action. A missing, doubled or deadlocking one is an error."""
-    stages, counts = len(schedule.ranks), Counter(action for row in schedule.rows for action in row)
-    for stage in range(stages):
-        for action in (Action(kind, stage, index) for index in range(schedule.microbatches) for kind in ("F", "B")):
-            if counts[action] != 1:
-                raise Error(f"The schedule has {action} {counts[action]} times. It needs each action once.")
+class Clock:
+    """The state of all ranks while actions are timed one by one, each after its feeder.
 
-    times: dict[Action, tuple[float, float]] = {}
-    waiting, free = [list(reversed(row)) for row in schedule.rows], [0.0] * len(schedule.rows)
-    while any(waiting):
-        done = len(times)
-        for rank, row in enumerate(waiting):
-            while row and all(action in times for action in _prerequisites(row[-1], stages)):
-                action = row.pop()
-                start = max([free[rank], *(times[earlier][1] for earlier in _prerequisites(action, stages))])
-                free[rank] = start + (forward if action.kind == "F" else backward)
-                times[action] = start, free[rank]
-        if len(times) == done:
-            stuck = listing(f"rank {rank} waits at {row[-1]}" for rank, row in enumerate(waiting) if row)
-            raise Error(f"The schedule deadlocks:{stuck}Put each action after those that feed it.")
-    return times
+    A link delays the receiver and does not occupy the sender.
+    """
+
+    def __init__(self, costs: StageCosts) -> None:
+        stages, ranks = len(costs.placement), 1 + max(costs.placement)
+        self.costs = costs
+        self.rows: list[list[Action]] = [[] for _ in range(ranks)]
+        self.began, self.free = [0.0] * ranks, [0.0] * ranks
+        self.idle, self.held = [0.0] * ranks, [0.0] * ranks  # since the rank began; microbatches
+        self.ends: dict[Kind, list[list[float]]] = {kind: [[] for _ in range(stages)] for kind in KINDS}
+        self._inputs = {kind: [self._input(kind, stage) for stage in range(stages)] for kind in KINDS}
+
+    def _input(self, kind: Kind, stage: int) -> tuple[list[float] | None, float]:
+        if (source := feeder(kind, stage, len(self.costs.placement))) is None:
+            return None, 0.0
+        return self.ends[source[0]][source[1]], 0.0 if source[1] == stage else self.costs.link[min(stage, source[1])]
+
+    def arrival(self, action: Action) -> float:
+        """When the action's input is there: infinity, while its feeder has not been timed."""
+        kind, stage, microbatch = action
+        ends, link = self._inputs[kind][stage]
+        return 0.0 if ends is None else ends[microbatch] + link if microbatch < len(ends) else float("inf")
+
+    def run(self, action: Action, arrival: float) -> float:
+        """Adds the action to its rank's row, and gives its start."""
+        kind, stage, _ = action
+        rank = self.costs.placement[stage]
+        start, row = self.free[rank], self.rows[rank]
+        if arrival > start:
+            if row:
+                self.idle[rank] += arrival - start
+            else:
+                self.began[rank] = arrival
+            start = arrival
+        self.free[rank] = end = start + self.costs.time[kind][stage]
+        self.held[rank] += self.costs.growth[kind][stage]
+        self.ends[kind][stage].append(end)
+        row.append(action)
+        return start
+
+    @property
+    def spans(self) -> list[float]:
+        """For each rank, the time from its first start to its last end."""
+        return [free - began for began, free in zip(self.began, self.free)]
+
+
+def play(schedule: Schedule, costs: StageCosts) -> tuple[Clock, Times]:
+    clock, times = Clock(costs), {}
+    for action in global_order(schedule):
+        times[action] = clock.run(action, clock.arrival(action)), clock.free[costs.placement[action.stage]]
+    return clock, times
+
+
+def timeline(schedule: Schedule, costs: Costs | None = None) -> Times:
+    """Checks a schedule, and gives each action's start and end. Sorted by either, they are in a global order.
+
+    By default F, B and W take 1 each, and a B that is the whole backward pass takes 2.
+    """
+    spelled = by_stage(costs or unit_costs(schedule), schedule.placement, schedule.kinds)
+    # An action of no length would tie with the one that it feeds, and leave their order open.
+    least = 1e-6 * max(*spelled.link, *(max(times) for times in spelled.time.values())) or 1.0
+    lasting = {kind: [max(time, least) for time in times] for kind, times in spelled.time.items()}
+    return play(schedule, replace(spelled, time=lasting))[1]

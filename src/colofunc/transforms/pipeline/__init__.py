@@ -9,7 +9,7 @@ from colofunc.core.mesh import check_axis
 from colofunc.graph import trace
 from colofunc.graph.microbatch import TimeAxis, mean_over_chunks
 from colofunc.graph.transform import Plan, Stages, Transform
-from colofunc.schedules import NAMED
+from colofunc.schedules.named import resolve
 from colofunc.transforms.pipeline.cut import cut
 
 Anything = TypeVar("Anything")
@@ -39,8 +39,8 @@ class Pipeline(Transform):
                 raise Error(
                     f"pipeline(): {leaf.path} is split over {self.axis!r}, which the stages need for themselves."
                 )
-        schedule = NAMED[self.schedule](ranks, self.microbatches)
-        plan.stages = Stages(self.axis, cut(plan, self.axis, schedule.ranks), schedule)
+        schedule = resolve(self.schedule, ranks, self.microbatches)
+        plan.stages = Stages(self.axis, cut(plan, self.axis, schedule.placement), schedule)
 
 
 def pipeline(
@@ -60,8 +60,8 @@ def pipeline(
     `schedule` is "1f1b" or "gpipe". `per_microbatch` is as in `accumulate`.
     """
     check_count("pipeline()", "microbatches", microbatches)
-    if not isinstance(schedule, str) or schedule not in NAMED:
-        raise Error(f"pipeline(): there is no schedule {schedule!r}. Choose one of {list(NAMED)}.")
+    if schedule not in (names := ["gpipe", "1f1b"]):
+        raise Error(f"pipeline(): there is no schedule {schedule!r}. Choose one of {names}.")
     return apply("pipeline()", Pipeline(axis, microbatches, schedule, per_microbatch), fn)
 
 
