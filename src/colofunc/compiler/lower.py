@@ -47,8 +47,13 @@ def _join_pieces(pieces: Sequence[Tensor], cut: Cut, shape: Shape) -> Tensor:
     )
 
 
-def _neutral(after: Any, shape: Shape, op: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """What a rank adds to a pending reduction when it has nothing. Reading `after` keeps all ranks' lists alike."""
+def _neutrals(after: Any, wanted: Sequence[tuple[Shape, str, torch.dtype]], device: torch.device) -> list[Tensor]:
+    """Reading `after` keeps all ranks' lists alike."""
+    return [_neutral(*each, device) for each in wanted]
+
+
+def _neutral(shape: Shape, op: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What a rank adds to a pending reduction when it has nothing."""
     fill: Any = 0
     if op != "sum":
         limits = (False, True) if dtype == torch.bool else (-math.inf, math.inf)
@@ -110,9 +115,10 @@ class Lowering:
         self.tasks.append(Task(Instruction(call, args, result, kwargs or {}), **known))
         return result
 
-    def _fill(self, after: Any, value: Value, result: Register) -> Register:
-        op = next((p.op for _, p in value.layout.items if isinstance(p, Partial)), "sum")
-        return self._emit(_neutral, (after, result.shape, op, value.dtype, self._device), result)
+    def _fill(self, after: Any, values: list[Value], results: list[Register]) -> list[Register]:
+        reductions = [next((p.op for _, p in x.layout.items if isinstance(p, Partial)), "sum") for x in values]
+        wanted = tuple((result.shape, op, result.dtype) for result, op in zip(results, reductions))
+        return self._emit(_neutrals, (after, wanted, self._device), results)
 
     def _bound(self, item: Any, registers: dict[Value, Register]) -> Any:
         if isinstance(item, tuple) and not isinstance(item, Cut):
@@ -124,9 +130,10 @@ class Lowering:
 
     def _compute(self, node: Node, inputs: list[Register], at: At) -> list[Register]:
         outputs, registers = [self._register(value, at) for value in node.outputs], dict(zip(node.inputs, inputs))
-        if any(value.numel and not register.bytes for value, register in registers.items()):
+        if node.op is not adamw.STEP and any(x.numel and not register.bytes for x, register in registers.items()):
             # This rank has no share of a split, so each result is empty or adds nothing. No kernel need see that.
-            return [self._fill(tuple(inputs), value, result) for value, result in zip(node.outputs, outputs)]
+            # It is still one task, and an optimizer's step still joins its bucket, so that all ranks order alike.
+            return self._fill(tuple(inputs), node.outputs, outputs)
 
         (call, in_place), args = kernels_of(node.op), node.args
         if node.local and (local := node.local(node, Piece(self._space.sizes, at))):
@@ -168,7 +175,7 @@ class Lowering:
         if move == "spread":
             first = isinstance(x.layout[axis], Partial) or at[axis] == holders(x.layout[axis], sizes[axis])[0]
             if inputs[0] is None or not first:
-                return self._fill(inputs[0], out, result)
+                return self._fill(inputs[0], [out], [result])[0]
             return self._emit(ops.identity, (inputs[0],), result, view="plain")
         return inputs[0]
 
