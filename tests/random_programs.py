@@ -1,0 +1,233 @@
+"""Small random losses, each with a mesh and a stack of transforms, and what plain torch makes of them."""
+
+import functools
+import math
+import random
+
+import optree
+import torch
+import torch.nn.functional as F
+
+import colofunc as cf
+from colofunc import P
+from harness import IGNORED, stack
+
+
+def _norm_over_batch(x, mean, variance):
+    return F.batch_norm(x.flatten(0, 1), mean, variance, training=True, eps=0.1).view_as(x)
+
+
+def _attend(x, w):
+    return F.scaled_dot_product_attention(*(x[:, None] @ w).chunk(3, -1), is_causal=True)[:, 0]
+
+
+def _write_in_place(x, w):
+    y = x @ w
+    y[..., 0] *= 2
+    return y.relu_() + x[..., :1]
+
+
+# name: (the shapes of its weights for an input width and an output width, the layer)
+LAYERS = {
+    "linear": (lambda a, b: [(b, a), (b,)], lambda x, w, bias: F.linear(x, w, bias).tanh()),
+    "mlp": (lambda a, b: [(a, 6), (6, b)], lambda x, up, down: F.gelu(x @ up) @ down),
+    "gated": (lambda a, b: [(a, 2 * b)], lambda x, w: F.glu(x @ w)),
+    "heads": (lambda a, b: [(a, 4, b)], lambda x, w: torch.einsum("bsa,ahw->bshw", x, w).sin().mean(2)),
+    "attention": (lambda a, b: [(a, 3 * b)], _attend),
+    "layer norm": (
+        lambda a, b: [(a, b), (b,), (b,)],
+        lambda x, w, *affine: F.layer_norm(x @ w, w.shape[1:], *affine, 0.1),
+    ),
+    "softmax": (lambda a, b: [(a, b)], lambda x, w: (x @ w).softmax(-1)),
+    "weight norm": (lambda a, b: [(a, b), ()], lambda x, w, scale: x @ (w * scale / (1 + w.norm()))),
+    "running sum": (lambda a, b: [(a, b)], lambda x, w: (x @ w).cumsum(1).cos()),
+    "largest": (lambda a, b: [(a, b)], lambda x, w: x @ w - (x @ w).amax(-1, keepdim=True) / 2),
+    "stopped": (lambda a, b: [(a, b), (a, b)], lambda x, w, frozen: x @ w + x.detach() @ frozen.detach()),
+    "in place": (lambda a, b: [(a, b)], _write_in_place),
+}
+
+
+class Case:
+    """All of it follows from the seed."""
+
+    def __init__(self, seed, most_ranks=8):
+        self.seed, self._random, self._generator = seed, random.Random(seed), torch.Generator().manual_seed(seed)
+        self.notes, self.params, self.drops = [], {}, False
+        self._pick_mesh(most_ranks)
+        self._pick_microbatches()
+        self._pick_batches()
+        self._pick_layers()
+        self._pick_layouts()
+        self._random.shuffle(self.transforms)
+        self.clip, self.adam = self._random.choice([None, 0.5]), self._chance(0.7)
+        del self._generator
+
+    def __str__(self):
+        return "\n".join([f"seed {self.seed}, mesh {self.sizes}", *self.notes])
+
+    def _chance(self, probability):
+        return self._random.random() < probability
+
+    def _normal(self, *shape):
+        return torch.randn(shape, generator=self._generator, dtype=torch.float64) / 2
+
+    def _leaf(self, shape):
+        """A new leaf's name, or sometimes that of an old one, which is then tied."""
+        alike = [name for name, x in self.params.items() if x.shape == shape and name.startswith("w")]
+        if alike and self._chance(0.4):
+            return self._random.choice(alike)
+        self.params[name := f"w{len(self.params)}"] = self._normal(*shape)
+        return name
+
+    def _add(self, transform, **options):
+        self.notes.append(f"{transform.__name__}({options})")
+        self.transforms.append(transform(**options))
+        return self.transforms[-1]
+
+    def _pick_mesh(self, most_ranks):
+        self.sizes, self.transforms = {}, []
+        while not 1 < math.prod(self.sizes.values()) <= most_ranks:
+            axes = self._random.sample(["dp", "dq", "tp", "pp"], self._random.randint(1, 3))
+            self.sizes = {axis: self._random.choice([1, 2, 2, 2, 2, 3, 3, 4]) for axis in axes}
+
+    def _pick_microbatches(self):
+        self.chunks, self.chunking, self.exact = 1, [], False
+        wanted = [(cf.accumulate, {})] * self._chance(0.35)
+        wanted += [(cf.pipeline, {"schedule": self._random.choice(["gpipe", "1f1b"])})] * ("pp" in self.sizes)
+        for transform, options in wanted:
+            count, chunked = self._random.randint(1, 3), self._chance(0.3)
+            added = self._add(transform, microbatches=count, per_microbatch=chunked, **options)
+            self.chunks, self.exact = self.chunks * count**chunked, self.exact or (count > 1 and not chunked)
+            self.chunking += [added] * chunked
+
+    def _pick_batches(self):
+        rows = self.chunks * self._random.choice([1, 2, 3, 4, 5, 7, 8, 12][: 8 if self.chunks == 1 else 4])
+        self.length, self.vocab = self._random.randint(2, 4), self._random.randint(2, 9)
+        self.notes.append(f"{rows} rows of {self.length}")
+        self.batches = []
+        for _ in range(2):
+            tokens, targets = torch.randint(self.vocab, (2, rows, self.length), generator=self._generator)
+            ignored = self._normal(rows, self.length) + self._normal(rows, 1) > 0.2
+            ignored[:: rows // self.chunks, 0] = False
+            targets = targets.masked_fill(ignored, IGNORED)
+            self.batches.append({"tokens": tokens, "targets": targets, "scale": 1 + self._normal().abs()})
+
+    def _pick_layers(self):
+        pick = self._random.choice
+        widths = [pick([2, 3, 4, 6]) for _ in range(self._random.randint(3, 5))]
+        self.params["embed"] = self._normal(self.vocab, widths[0])
+        self.layers = []
+        for index, (before, after) in enumerate(zip(widths, [*widths[1:], widths[0]])):
+            kind, extras = pick(list(LAYERS)), []
+            names = [self._leaf(shape) for shape in LAYERS[kind][0](before, after)]
+            if self._chance(0.4) and (alike := [at for at in range(index + 1) if widths[at] == after]):
+                extras.append(("skip", pick(alike)))
+            if self._chance(0.08):
+                self.drops = True
+                extras.append(("dropout", 0.3))
+            if self._chance(0.1) and not self.exact:
+                self.params |= {f"mean{index}": self._normal(after), f"variance{index}": self._normal(after).exp()}
+                extras.append(("batch norm", index))
+            self.layers.append((kind, names, extras))
+        self.params["unused"] = self._normal(3, 2)
+        self.remats = {span for span in self._spans(0, len(widths)) if self._chance(0.2)}
+        self.marked = len(widths) >= self.sizes.get("pp", 1) and self._chance(0.3)
+        self.ending, self.decayed = pick(["cross entropy", "masked mean", "sum"]), self._chance(0.2)
+        self.notes += [*map(str, self.layers), f"{self.remats=} {self.marked=} {self.ending=} {self.decayed=}"]
+        self.notes.append(str({name: list(x.shape) for name, x in self.params.items()}))
+
+    def _spans(self, start, stop):
+        middle = (start + stop) // 2
+        return [(start, stop), *(self._spans(start, middle) + self._spans(middle, stop) if middle > start else ())]
+
+    def _spec(self, dims, axes):
+        entries = [[] for _ in range(dims)]
+        for axis in self._random.sample(axes, len(axes)):
+            if dims and self._chance(0.7):
+                self._random.choice(entries).append(axis)
+        return P(*map(tuple, entries))
+
+    def _pick_layouts(self):
+        data = [axis for axis in self.sizes if axis in ("dp", "dq")]
+        zeroed = [axis for axis in data if self._chance(0.65)]
+        for axis in zeroed:
+            self._add(cf.zero, axis=axis, stage=self._random.randint(1, 3))
+        if data != zeroed or self._chance(0.2):
+            rows, others = data[: self._random.choice([1, 2, 2])], ["tp"] * ("tp" in self.sizes and self._chance(0.3))
+            self._add(cf.shard, batch=P(tuple(rows), tuple(data[len(rows) :] + others)))
+        if axes := [axis for axis in self.sizes if axis == "tp" or (axis in data and self._chance(0.2))]:
+            self._add(cf.shard, params={name: self._spec(x.dim(), axes) for name, x in self.params.items()})
+
+    def _run(self, remat, span, params, seen):
+        start, stop = span
+        if stop - start > 1:
+            halves = (start, (start + stop) // 2), ((start + stop) // 2, stop)
+            for half in halves:
+                seen = (remat(self._run) if half in self.remats else self._run)(remat, half, params, seen)
+            return seen
+        kind, names, extras = self.layers[start]
+        x = LAYERS[kind][1](seen[-1], *(params[name] for name in names))
+        for extra, option in extras:
+            if extra == "batch norm":
+                x = _norm_over_batch(x, params[f"mean{option}"].detach(), params[f"variance{option}"].detach())
+            else:
+                x = x + seen[option] if extra == "skip" else F.dropout(x, option)
+        return [*seen, cf.stage_boundary(x) if self.marked else x]
+
+    def _loss(self, remat, params, batch):
+        whole, targets = (0, len(self.layers)), batch["targets"]
+        run = remat(self._run) if whole in self.remats else self._run
+        seen = run(remat, whole, params, [params["embed"][batch["tokens"]] * batch["scale"]])
+        logits, kept = seen[-1] @ params["embed"].T, targets != IGNORED
+        if self.ending == "cross entropy":
+            loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        else:
+            loss = (logits.logsumexp(-1).square() * kept).sum() / (kept.sum() if self.ending == "masked mean" else 8)
+        if self.decayed:
+            loss = loss + sum(x.square().sum() for name, x in params.items() if name.startswith("w")) / 10
+        return loss, {"early": seen[1], "rows": logits.mean((1, 2)), "largest": seen[2].max()}
+
+    def plain(self, params, batch):
+        """With no part of colofunc that does anything."""
+        results = []
+        for index in range(self.chunks):
+            chunk = {name: x.chunk(self.chunks)[index] if x.dim() else x for name, x in batch.items()}
+            results.append(self._loss(lambda fn: fn, params, chunk))
+        return optree.tree_map(
+            lambda *parts: torch.cat(parts) if parts[0].dim() else torch.stack(parts).mean(), *results
+        )
+
+    def expected(self):
+        """`found`, by plain torch; or with dropout, by colofunc on one device."""
+        if self.drops:
+            return self.found(None, self.chunking, remat=lambda fn: fn)
+        params = {name: x.clone().requires_grad_() for name, x in self.params.items()}
+        leaves, results = list(params.values()), []
+        optimizer = torch.optim.AdamW(leaves, 0.05, eps=1e-3) if self.adam else torch.optim.SGD(leaves, 0.05)
+        for batch in self.batches:
+            optimizer.zero_grad()
+            loss, aux = self.plain(params, batch)
+            loss.backward()
+            if not results:
+                grads = {name: torch.zeros_like(x) if x.grad is None else x.grad.clone() for name, x in params.items()}
+                results.append(((loss, aux), grads))
+            if self.clip:
+                torch.nn.utils.clip_grad_norm_(leaves, self.clip)
+            optimizer.step()
+            results.append({"loss": loss, "aux": aux})
+        return optree.tree_map(torch.Tensor.detach, [*results, params])
+
+    def found(self, mesh, transforms=None, remat=cf.remat):
+        """The first value and gradient, each step's metrics, and the trained params."""
+        loss = stack(functools.partial(self._loss, remat), *(self.transforms if transforms is None else transforms))
+        optimizer = cf.optim.adamw(0.05, eps=1e-3) if self.adam else cf.optim.sgd(0.05)
+        if self.clip:
+            optimizer = cf.optim.chain(cf.optim.clip_by_global_norm(self.clip), optimizer)
+        step = cf.train_step(loss, optimizer, mesh=mesh, has_aux=True)
+        state = step.init(self.params, self.batches[0], seed=self.seed)
+        given = state.params if self.seed % 2 else self.params
+        results = [cf.value_and_grad(loss, mesh=mesh, has_aux=True)(given, self.batches[0], seed=self.seed)]
+        for batch in self.batches:
+            state, metrics = step(state, batch)
+            results.append(metrics)
+        return cf.unshard([*results, state.params])
