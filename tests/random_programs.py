@@ -7,10 +7,10 @@ import random
 import optree
 import torch
 import torch.nn.functional as F
+from harness import IGNORED, stack
 
 import colofunc as cf
 from colofunc import P
-from harness import IGNORED, stack
 
 
 def _norm_over_batch(x, mean, variance):
