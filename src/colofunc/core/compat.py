@@ -48,6 +48,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
 def newest_autograd_step() -> int:
     """The sequence number of the autograd node that was made last."""
     return torch._C._autograd._get_sequence_nr() - 1
@@ -59,6 +63,10 @@ def running_autograd_step() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def autograd_step(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
@@ -68,6 +76,13 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def levels(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensor as each of torch.func's transforms sees it, and then as autograd does."""
+    yield tensor
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        yield (tensor := torch._C._functorch.get_unwrapped(tensor))
 
 
 @functools.cache

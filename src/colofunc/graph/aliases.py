@@ -4,6 +4,7 @@ Every traced tensor is a window on a buffer. A buffer's contents are one value o
 replays its view ops on that value, and writing to one runs them backwards to make the buffer's next value.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,7 +31,10 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(x: torch.Tensor) -> "Window":
-        return Window(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype, x.is_conj(), x.is_neg())
+        shape, strides = tuple(x.shape), x.stride()
+        if 1 in shape:  # such a dim's stride says nothing, and some of torch's kernels change it
+            strides = tuple([0 if length == 1 else stride for length, stride in zip(shape, strides)])
+        return Window(shape, strides, int(x.storage_offset()), x.dtype, x.is_conj(), x.is_neg())
 
 
 class _Step(NamedTuple):
@@ -45,6 +49,7 @@ class _Buffer:
     whole: Window
     values: dict[Window, Value]
     writable: bool
+    branch: object  # in which it was made
     views: dict[Window, tuple[Window, list[_Step]]] = field(default_factory=dict)
 
 
@@ -52,6 +57,7 @@ class Aliases:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._buffers: dict[int, _Buffer] = {}
+        self.branch: object = None  # of torch.cond, which may write only to its own buffers
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return compat.storage_id(tensor) in self._buffers
@@ -64,7 +70,8 @@ class Aliases:
     def define(self, tensor: torch.Tensor, value: Value, writable: bool = True) -> None:
         """Makes `tensor` the whole of a new buffer."""
         window = Window.of(tensor)
-        self._buffers[compat.storage_id(tensor)] = _Buffer(tensor.untyped_storage(), window, {window: value}, writable)
+        buffer = _Buffer(tensor.untyped_storage(), window, {window: value}, writable, self.branch)
+        self._buffers[compat.storage_id(tensor)] = buffer
 
     def view(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], parent: Window, result: Any) -> None:
         """Notes that a view op made `result`, a tensor or a list of them, from the window `parent`."""
@@ -81,7 +88,8 @@ class Aliases:
     def _path(self, buffer: _Buffer, window: Window) -> tuple[Window, list[_Step]]:
         if window in buffer.views:
             return buffer.views[window]
-        return buffer.whole, [_Step(ops.STRIDED, (buffer.whole.strides, *window[:3]), window.shape)]
+        strided = _Step(ops.STRIDED, (buffer.whole.strides, *window[:3]), window.shape)
+        return buffer.whole, _rearranged(buffer.whole, window) or [strided]
 
     def _read(self, buffer: _Buffer, window: Window) -> Value:
         if window not in buffer.values:
@@ -101,6 +109,8 @@ class Aliases:
                 f"{user_line()} changes a closed-over tensor in place, which a traced function cannot do. "
                 "Put the tensor in params, where train_step carries its new value."
             )
+        if self.branch not in (None, buffer.branch):
+            raise Error(f"{user_line()} changes a tensor from outside a branch of torch.cond. Return the new value.")
         values = {window: (value := self._builder.conformed(value, window.shape, window.dtype))}
         while window != buffer.whole:
             window, steps = self._path(buffer, window)
@@ -122,6 +132,29 @@ class Aliases:
         elif step.op is ops.EXPAND:
             op, args = ops.WRITE_VIEW, (before, part, torch.ops.aten.expand.default, step.args)
         return self._builder.add(op, args, before.shape, before.dtype)
+
+
+def _dense_order(window: Window) -> list[int] | None:
+    """The dims as they lie in memory, if the elements are one run of it."""
+    order, run = sorted(range(len(window.shape)), key=lambda dim: -window.strides[dim]), 1
+    for dim in reversed(order):
+        if window.shape[dim] != 1 and window.strides[dim] != run:
+            return None
+        run *= window.shape[dim]
+    return order
+
+
+def _rearranged(whole: Window, window: Window) -> list[_Step] | None:
+    """`as_strided` in ops that can be partitioned, where it only rearranges a whole buffer."""
+    before, after = _dense_order(whole), _dense_order(window)
+    if before is None or after is None or math.prod(whole.shape) != math.prod(window.shape) or whole[2:] != window[2:]:
+        return None
+    shape = tuple(window.shape[dim] for dim in after)
+    return [
+        _Step(ops.PERMUTE, (tuple(before),), tuple(whole.shape[dim] for dim in before)),
+        _Step(ops.RESHAPE, (shape,), shape),
+        _Step(ops.PERMUTE, (tuple(map(after.index, range(len(after)))),), window.shape),
+    ]
 
 
 def _steps(op: Op, named: dict[str, Any], parent: Window, window: Window, start: int) -> tuple[list[_Step], int]:

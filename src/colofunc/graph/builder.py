@@ -20,6 +20,8 @@ class Builder:
     def add(self, op: Op, args: tuple[Any, ...], shape: Shape, dtype: torch.dtype, **kwargs: Any) -> Value:
         """The result of an op that has one."""
         x = args[0]
+        if 0 in shape and op is not ops.PLACE:  # it has no dim to split, so it must not make anything be gathered
+            return self.full(shape, 0, dtype)
         if op is ops.RESHAPE and (earlier := x.made_by(op)):
             x = earlier.args[0]
             args = (x, shape)
@@ -32,6 +34,8 @@ class Builder:
             return x
         if op is ops.WRITE_SLICE and args[1].shape == shape:
             return args[1]
+        if op is ops.WRITE_SLICE and not args[1].numel:
+            return x
         self.append(op, args, kwargs, result := Value(shape, dtype))
         return result
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from colofunc.core import compat
 from colofunc.graph.attention import scaled_dot_product_attention
+from colofunc.graph.cond import cond
+from colofunc.graph.recurrent import RECURRENT
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
@@ -20,6 +22,7 @@ _CAPTURED: dict[Any, Any] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.dropout: _dropout,
     torch.dropout: lambda input, p, train: _dropout(input, p, train),
+    **RECURRENT,
 }
 
 
@@ -28,4 +31,7 @@ class Capture(torch.overrides.TorchFunctionMode):
         if fn is F.multi_head_attention_forward and compat.redispatch_function:
             with self:
                 return compat.redispatch_function(fn, types, args, kwargs or {})
+        if fn is torch.ops.higher_order.cond:
+            with self:
+                return cond(*args)
         return _CAPTURED.get(fn, fn)(*args, **(kwargs or {}))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from colofunc.core import compat
-from colofunc.graph import ops, random, trace
+from colofunc.graph import ops, random, routed, trace
 from colofunc.graph.ir import name_of
 
 Tensor = torch.Tensor
@@ -105,6 +105,21 @@ _defines("dot")(lambda out, self, tensor: (self * tensor).sum())
 _defines("max")(lambda out, self, **named: NotImplemented if named else self.amax())
 _defines("min")(lambda out, self, **named: NotImplemented if named else self.amin())
 _defines("stack")(lambda out, tensors, dim: torch.cat([x.unsqueeze(dim) for x in tensors], dim))
+_defines("bmm")(routed.product)
+
+
+@_defines("cat")
+def _cat(out: Tensor, tensors: list[Tensor], dim: int) -> Any:
+    kept = [x for x in tensors if x.numel()]
+    return kept[0] if len(kept) == 1 else NotImplemented if len(kept) == len(tensors) else torch.cat(kept, dim)
+
+
+@_defines("lt")
+def _less(out: Tensor, self: Tensor, other: Any) -> Any:
+    """Many models branch on `torch.rand(()) < rate` to skip a layer, with a rate of zero."""
+    draw = trace.current().value(self).made_by(random.DRAW)
+    never = draw is not None and draw.args[3] == "uniform" and not isinstance(other, Tensor) and other <= 0
+    return None if never else NotImplemented
 
 
 @_defines("addmm baddbmm")
@@ -139,6 +154,9 @@ def _take(out: Tensor, x: Tensor, dim: int, index: Tensor) -> Any:
 
 def _add_at(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:
     values = values.expand((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
+    if dim == 0 and (total := routed.summed(len(x), index, values)) is not None:
+        filled = trace.current().value(x).made_by(ops.FULL)
+        return total if filled and filled.args[1] == 0 else x + total
     return trace.current().apply(ops.ADD_AT, x, dim, index, values, out=torch.empty_like(x))
 
 

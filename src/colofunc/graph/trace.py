@@ -14,7 +14,19 @@ from colofunc.core.errors import Error, user_line
 from colofunc.graph import ops
 from colofunc.graph.aliases import Aliases, Window
 from colofunc.graph.builder import Builder
-from colofunc.graph.ir import Graph, Op, Origin, Primitive, Role, Scope, Value, name_of, named_arguments, replace_values
+from colofunc.graph.ir import (
+    Graph,
+    Node,
+    Op,
+    Origin,
+    Primitive,
+    Role,
+    Scope,
+    Value,
+    name_of,
+    named_arguments,
+    replace_values,
+)
 
 Tensor = torch.Tensor
 Rewrite = Callable[[compat.OpOverload], Callable[..., Any] | None]
@@ -51,6 +63,8 @@ class Tracer(compat.TorchDispatchMode):
     arguments by name, and may decline by returning NotImplemented.
     """
 
+    supports_higher_order_operators = True  # so that they get our error
+
     def __init__(self, graph: Graph, device: torch.device, rewrite: Rewrite) -> None:
         super().__init__()
         self.graph, self.device = graph, device
@@ -60,11 +74,13 @@ class Tracer(compat.TorchDispatchMode):
         self.boundaries = 0
         self.key: Tensor | None = None  # of random ops
         self.draws = 0
+        self.cleanup = contextlib.ExitStack()  # runs when `tracing` ends
         self.sizes: dict[str, int] = {}  # of the mesh's axes
         self._rewrite = rewrite
         self._aliases = Aliases(self.builder)
         self._fakes = compat.FakeTensorMode(allow_non_fake_inputs=True)
         self._closed_over: dict[int, tuple[Tensor, Tensor]] = {}
+        self._evaluated: dict[Value, Tensor] = {}
         self._origins: dict[int, Origin] = {}
         self._nested = False
 
@@ -77,8 +93,10 @@ class Tracer(compat.TorchDispatchMode):
                 compat.traceable_autograd(),
                 torch.autograd.graph.disable_saved_tensors_hooks(_HOOKS),
                 torch.set_grad_enabled(role != "update"),
+                torch.compiler.set_stance("force_eager"),
                 self._fakes,
                 self,
+                self.cleanup,
             ):
                 yield
         except RuntimeError as error:
@@ -95,6 +113,15 @@ class Tracer(compat.TorchDispatchMode):
             yield
         finally:
             self.scopes = outer
+
+    @contextlib.contextmanager
+    def without_effects(self) -> Iterator[None]:
+        """Refuses writes to the tensors that exist by now."""
+        outer, self._aliases.branch = self._aliases.branch, object()
+        try:
+            yield
+        finally:
+            self._aliases.branch = outer
 
     def tensor(self, value: Value, writable: bool = True) -> Tensor:
         """A new fake tensor that stands for a value."""
@@ -139,6 +166,11 @@ class Tracer(compat.TorchDispatchMode):
         return origin
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, compat.HigherOrderOperator):
+            raise Error(
+                f"{user_line()} calls {op.name()}, which cannot be traced. Of torch's ops that take a function, only "
+                "torch.cond can. Write a loop in Python, and attention with scaled_dot_product_attention."
+            )
         kwargs, name = dict(kwargs or {}), name_of(op)
         if name in _QUERIES or name.startswith("profiler::"):
             return op(*args, **kwargs)
@@ -181,6 +213,9 @@ class Tracer(compat.TorchDispatchMode):
                 return self._on_constants(op, args, kwargs)
         elif first is not None and parent and all(compat.storage_id(t) == compat.storage_id(first) for t in tensors):
             self._aliases.view(op, args, kwargs, parent, result)
+        elif not any(tensor.numel() for tensor in tensors):
+            for tensor in tensors:
+                self._aliases.define(tensor, self.builder.full(tuple(tensor.shape), 0, tensor.dtype))
         elif (defined := self._rewritten(op, args, kwargs, result)) is NotImplemented:
             self._record(op, args, kwargs, result)
         else:
@@ -234,19 +269,33 @@ class Tracer(compat.TorchDispatchMode):
                 self._aliases.define(target, value)  # an `out=` that the op resized
             self._aliases.write(target, value)
 
+    def _contents(self, value: Value) -> Tensor | None:
+        """What a value holds, unless that depends on an argument."""
+        stack, known = [value], self._evaluated
+        with compat.outside_trace():
+            while stack:
+                if (node := stack[-1].node) is None and stack[-1] not in known:
+                    if stack[-1] not in self.graph.constants:
+                        return None
+                    known[stack[-1]] = self.graph.constants[stack[-1]].detach().cpu()
+                if node is None or stack[-1] in known:
+                    stack.pop()
+                elif missing := [source for source in node.inputs if source not in known]:
+                    stack += missing
+                else:
+                    _run(node, known, torch.device("cpu"))
+        return known[value]
+
     def _on_constants(self, op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an op that needs to see data, which it may if the data does not depend on an argument."""
 
         def evaluate(tensor: Tensor) -> Tensor:
-            value = self.value(tensor)
-            graph = self.graph.pruned([value])
-            if value in graph.downstream(graph.inputs):
+            if (found := self._contents(self.value(tensor))) is None:
                 raise Error(
                     f"{user_line()} needs the contents of a tensor ({name_of(op)}) for a branch, a number or a shape. "
                     "A function is traced once for each shape, so use torch.where, a mask, or a static argument."
                 ) from None
-            with compat.outside_trace():
-                return interpret(graph, [], torch.device("cpu"))[0]
+            return found
 
         args, kwargs = _map(args, evaluate, list), {key: _map(item, evaluate, list) for key, item in kwargs.items()}
         with compat.outside_trace():
@@ -259,13 +308,16 @@ def interpret(graph: Graph, inputs: Sequence[Tensor], device: torch.device) -> l
     known: dict[Value, Any] = {value: tensor.detach().to(device) for value, tensor in graph.constants.items()}
     known.update(zip(graph.inputs, inputs))
     for node in graph.nodes:
-        kwargs = {key: replace_values(item, known.get) for key, item in node.kwargs.items()}
-        if "device" in kwargs:
-            kwargs["device"] = device
-        kernel = node.op.kernel if isinstance(node.op, Primitive) else node.op
-        result = kernel(*replace_values(node.args, known.get), **kwargs)
-        known.update(zip(_listed(node.result), _listed(result)))
+        _run(node, known, device)
     return [known[value] for value in graph.outputs]
+
+
+def _run(node: Node, known: dict[Value, Any], device: torch.device) -> None:
+    kwargs = {key: replace_values(item, known.get) for key, item in node.kwargs.items()}
+    if "device" in kwargs:
+        kwargs["device"] = device
+    kernel = node.op.kernel if isinstance(node.op, Primitive) else node.op
+    known.update(zip(_listed(node.result), _listed(kernel(*replace_values(node.args, known.get), **kwargs))))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from colofunc.graph import ops
+from colofunc.graph import ops, routed
 from colofunc.graph.ir import Node, Value, name_of
 from colofunc.partition.rule import Call, Dims, Piece, Rule, broadcast, by_name, dims_of, rule_of, with_args
 
@@ -45,6 +45,25 @@ def _take(node: Node) -> Rule:
         return Rule([own, indices], [[*own[:dim], *indices, *own[dim + 1 :]]], local=local)
     summed: Dims = indices if _is_zeros(x) else [None] * len(indices)
     return Rule([own, summed, [*own[:dim], *summed, *own[dim + 1 :]]], [own], local=local)
+
+
+def _held_choices(
+    kernel: Callable[..., Tensor], table: Tensor, a: Tensor, b: Tensor, choice: Tensor, *rest: int
+) -> Any:
+    return kernel(a, b, ops.take(table, 0, choice), *rest)
+
+
+@rule_of("colofunc::routed_mm colofunc::routed_outer")
+def _routed(node: Node) -> Rule:
+    forward = node.op is routed.ROUTED_MM
+
+    def local(node: Node, piece: Piece) -> Call | None:
+        stack = node.inputs[1] if forward else node.outputs[0]
+        args = node.args if forward else (*node.inputs, piece.shape(stack)[0])
+        table = piece.table(stack, 0)
+        return None if table is None else (functools.partial(_held_choices, node.op.kernel), (table, *args))
+
+    return Rule(["tk", "ekn", "t"], ["tn"], local=local) if forward else Rule(["tk", "tn", "t"], ["ekn"], local=local)
 
 
 @rule_of("gather scatter scatter_add scatter_reduce")
