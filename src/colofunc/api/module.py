@@ -1,13 +1,13 @@
 """`from_module`: an `nn.Module` as params and a pure function."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from colofunc.api.function import Function
-from colofunc.core import tree
+from colofunc.core import compat, tree
 from colofunc.core.errors import Error, listing
 from colofunc.graph import trace
 
@@ -37,23 +37,28 @@ def from_module(
     frozen = {name for name in params if not state[name].requires_grad}
     modes = {part: part.training if training is None else training for part in module.modules()}
     wrappers = _wrappers(module, wrap or {})
-    expected = set(params)
+    expected, buffers = set(params), [name for name in params if not isinstance(state[name], torch.nn.Parameter)]
+    rebuilt = _rebuilt_buffers(module, state)
 
     def apply(params: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         if odd := sorted(expected ^ set(params)):
             raise Error(f"apply(): these names are in only one of the params and the module:{listing(odd)}".rstrip())
         weights = {name: params[name].detach() if name in frozen else params[name] for name in expected}
+        if tracer := trace.active():
+            tracer.cleanup.callback(_restorer(modes))
         with contextlib.ExitStack() as stack:
             for part, mode in modes.items():
                 stack.enter_context(_set(part, "training", mode))
-                if getattr(getattr(part, "config", None), "use_cache", False):
-                    stack.enter_context(_set(part.config, "use_cache", False))
-                if getattr(part, "gradient_checkpointing", False) is True:
-                    stack.enter_context(_set(part, "_gradient_checkpointing_func", _recomputed))
+                for setting in _hugging_face_settings(part):
+                    stack.enter_context(_set(*setting))
             for part, wrapper in wrappers.items():
                 stack.enter_context(_set(part, "forward", wrapper(part.forward)))
-            tied = {name: weights[source] for name, source in names.items()}
-            return torch.func.functional_call(module, tied, args, kwargs, tie_weights=False)
+            tied = {name: weights[source] for name, source in names.items()} | rebuilt
+            result = torch.func.functional_call(module, tied, args, kwargs, tie_weights=False)
+        for name in buffers:
+            if tied[name] is not weights[name]:  # the module assigned to it, as in `self.mean = 0.9 * self.mean + ...`
+                _write_back(name, weights[name], tied[name])
+        return result
 
     return params, apply
 
@@ -66,6 +71,55 @@ def _wrappers(module: torch.nn.Module, wrap: Mapping[str, Wrapper]) -> dict[torc
         if glob is not None and runs and not any(name.startswith(f"{outer}.") for outer in found):
             found[name] = wrap[glob]
     return {parts[name]: wrapper for name, wrapper in found.items()}
+
+
+def _write_back(name: str, buffer: Tensor, new: Any) -> None:
+    if not isinstance(new, Tensor) or new.shape != buffer.shape:
+        raise Error(
+            f"apply(): the module gave its buffer {name} another shape, which params cannot follow. "
+            "If it is a cache, register it with persistent=False."
+        )
+    buffer.copy_(new.detach())
+
+
+def _restorer(parts: Iterable[torch.nn.Module]) -> Callable[[], None]:
+    """What a module caches on itself while it is traced holds no data, and must not outlive the trace."""
+    saved = [(table, dict(table)) for part in parts for table in (vars(part), part._buffers)]
+
+    def restore() -> None:
+        for table, before in saved:
+            table.clear()
+            table.update(before)
+
+    return restore
+
+
+def _rebuilt_buffers(module: torch.nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The buffers that no checkpoint holds (rotary frequencies), for a Hugging Face model made on the meta device."""
+    found, parts = {}, dict(module.named_modules())
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        path = name.split(".")
+        owners = [parts.get(".".join(path[:depth])) for depth in reversed(range(len(path)))]
+        initialize = next((each._init_weights for each in owners if hasattr(each, "_init_weights")), None)  # type: ignore[union-attr]
+        if not buffer.is_meta or name in state or not callable(initialize) or owners[0] is None:
+            continue
+        if all(x.is_meta for x in owners[0].state_dict().values()):  # or else it would overwrite real weights
+            blank = torch.zeros_like(buffer, device="cpu")
+            with _set(owners[0], "_buffers", {**owners[0]._buffers, path[-1]: blank}), torch.device("cpu"):
+                initialize(owners[0])
+            if compat.was_written(blank):
+                found[name] = blank
+    return found
+
+
+def _hugging_face_settings(part: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
+    config, experts = getattr(part, "config", None), "_experts_implementation_internal"
+    if getattr(config, "use_cache", False):
+        yield config, "use_cache", False
+    if getattr(part, "gradient_checkpointing", False) is True:
+        yield part, "_gradient_checkpointing_func", _recomputed
+    if trace.active() and getattr(config, experts, None) in ("eager", "auto", "grouped_mm"):
+        yield config, experts, "batched_mm"  # the form that keeps tokens apart, which `graph.routed` makes fast
 
 
 def _recomputed(fn: Function, *args: Any, **kwargs: Any) -> Any:
