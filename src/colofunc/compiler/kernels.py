@@ -13,6 +13,12 @@ from colofunc.graph.ir import Op, Primitive, name_of
 Kernel = Callable[..., Any]
 aten = torch.ops.aten
 
+
+def _log_softmax_in_place(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    """torch's kernel writes its result as if `out` were contiguous, whatever its strides are."""
+    return aten._log_softmax.out(x, *args, out=x) if x.is_contiguous() else aten._log_softmax.default(x, *args)
+
+
 # torch's own bindings parse arguments several times faster than the generic ones.
 _BOUND: dict[Op, tuple[Kernel, Kernel | None]] = {
     aten.mm.default: (torch.mm, None),
@@ -21,7 +27,7 @@ _BOUND: dict[Op, tuple[Kernel, Kernel | None]] = {
     aten.sub.Tensor: (torch.sub, torch.Tensor.sub_),
     aten.mul.Tensor: (torch.mul, torch.Tensor.mul_),
     aten.native_layer_norm.default: (torch.native_layer_norm, None),
-    aten._log_softmax.default: (aten._log_softmax.default, lambda x, *args: aten._log_softmax.out(x, *args, out=x)),
+    aten._log_softmax.default: (aten._log_softmax.default, _log_softmax_in_place),
     ops.WRITE_SLICE: (ops.WRITE_SLICE.kernel, ops.write_slice),
     ops.ADD_AT: (ops.ADD_AT.kernel, ops.add_at),
     ops.LOGIT_GRADIENT: (ops.LOGIT_GRADIENT.kernel, ops.overwrite_with_logit_gradient),
