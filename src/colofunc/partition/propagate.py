@@ -54,6 +54,9 @@ class Propagation:
         self._readers = Counter(value for node in problem.graph.nodes for value in node.inputs)
         self._readers.update(problem.graph.outputs)
         self._moved: dict[tuple[int, Value], set[str]] = {}  # the axes on which each forward op moved an operand
+        # Autograd adds a value's gradients one by one. A whole one among pending ones must not make each be reduced.
+        sums = [node for node in problem.graph.nodes if node.origin.role == "backward" and name_of(node.op) == "add"]
+        self._terms = {value for node in sums for value in node.inputs}
         self._fed = set(problem.batch)
         self._batch_axes = {axis for value in problem.batch for axis in problem.fixed[value]}
         for node in problem.graph.nodes:
@@ -158,6 +161,7 @@ class Propagation:
                 possible = bool(wanted) and len(pending) == len(found)
             elif pending:
                 possible = None not in terms or all(node.inputs[index].numel == 1 for index in group)
+                possible |= node.outputs[0] in self._terms and self._readers[node.outputs[0]] == 1
             else:
                 possible = not set.intersection(*(set(holders(p, size)) for p in terms))
             if possible:
