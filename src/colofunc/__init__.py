@@ -6,7 +6,8 @@ from colofunc.api.jit import grad, jit, value_and_grad
 from colofunc.api.marks import constrain
 from colofunc.api.module import from_module
 from colofunc.api.placement import local, place, unshard
-from colofunc.api.train import TrainState, train_step
+from colofunc.api.state import TrainState
+from colofunc.api.train import train_step
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts

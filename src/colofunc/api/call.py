@@ -1,7 +1,7 @@
 """The arguments of one call, flattened: its tensors, and the key under which its program is cached."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy
@@ -16,7 +16,7 @@ from colofunc.graph.ir import Value
 Tensor = torch.Tensor
 
 
-class _Static:
+class Static:
     """A leaf that is not a tensor, compared by value even if it cannot be hashed. 1, 1.0 and True differ."""
 
     def __init__(self, value: Any) -> None:
@@ -30,18 +30,29 @@ class _Static:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Static) or type(self.value) is not type(other.value):
+        if not isinstance(other, Static) or type(self.value) is not type(other.value):
             return False
-        return self.value is other.value or (self.value == other.value) is True
+        equal = self.value is other.value or self.value == other.value
+        return isinstance(equal, bool | numpy.bool_) and bool(equal)
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
-def _describe(leaf: Any) -> Form | _Static:
+def _describe(leaf: Any) -> Form | Static:
     if type(leaf) is Placed:
         return leaf.form
-    return form_of(leaf.shape, leaf.dtype, None, None) if isinstance(leaf, Tensor) else _Static(leaf)
+    return form_of(leaf.shape, leaf.dtype, None, None) if isinstance(leaf, Tensor) else Static(leaf)
+
+
+def values_of(abstract: tree.Tree) -> list[Value]:
+    return [leaf for leaf in tree.leaves(abstract) if isinstance(leaf, Value)]
+
+
+def filled(template: tree.Tree, items: Iterable[Any], statics: bool = True) -> tree.Tree:
+    """The template with `items` for its Values, and None for its static leaves unless `statics`."""
+    given = iter(items)
+    return tree.tree_map(lambda leaf: next(given) if isinstance(leaf, Value) else leaf if statics else None, template)
 
 
 class Call:

@@ -8,7 +8,8 @@ import torch
 
 from colofunc.api.call import Call
 from colofunc.api.function import Function, opened
-from colofunc.api.runner import Job, Runner
+from colofunc.api.job import Job
+from colofunc.api.runner import Runner
 from colofunc.compiler.planning import make_plan
 from colofunc.compiler.tracing import Traced, trace, wrapped
 from colofunc.core import tree

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from colofunc.api.call import Call
+from colofunc.api.job import Job
 from colofunc.api.placed import Cell, Placed, form_of, place_on
-from colofunc.api.runner import Job, Runner
+from colofunc.api.runner import Runner
 from colofunc.compiler.planning import unscheduled
 from colofunc.compiler.tracing import add_input
 from colofunc.core import tree as trees

@@ -1,0 +1,107 @@
+"""A program as a function of tensors: it takes this rank's pieces of the arguments, and wraps the results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from colofunc.api.job import Job
+from colofunc.api.placed import Cell, Form, Placed, form_of, place_on
+from colofunc.compiler.build import Built
+from colofunc.core import compat, tree
+from colofunc.core.errors import Error
+from colofunc.core.layout import Layout
+from colofunc.core.mesh import Mesh, rank_at
+from colofunc.graph.ir import Value
+from colofunc.runtime.executor import Executable, connect
+
+Tensor = torch.Tensor
+
+
+class Compiled:
+    def __init__(self, job: Job, built: Built, mesh: Mesh) -> None:
+        self.program, self.device = built.program, mesh.device
+        self._sizes, self._at = mesh.shape, place_on(mesh)
+        transports = connect(built.program, rank_at(self._sizes, self._at), self.device)
+        self._executable = Executable(built.program, transports, self.device)
+
+        graph = job.planned.problem.graph
+        self._layouts = [value.layout if used else None for value, used in zip(built.graph.inputs, self.program.inputs)]
+        self._donated = [index for index, value in enumerate(graph.inputs) if value in job.donated]
+        position = {value: index for index, value in enumerate(graph.outputs)}
+        self._written = {graph.inputs.index(old): position[new] for old, new in job.written.items()}
+
+        def form(value: Value, layout: Layout) -> Form:
+            placed = (None, None) if job.plain or not value.shape else (layout, mesh)
+            return form_of(value.shape, value.dtype, *placed)
+
+        self._forms = [form(value, value.layout) for value in built.graph.outputs]
+        leaves, self._structure = tree.flatten(job.result)
+        self._zeros = {
+            index: form(x, job.zeros[x]) for index, x in enumerate(leaves) if isinstance(x, Value) and x in job.zeros
+        }
+        self._results = [
+            (index, position[x]) for index, x in enumerate(leaves) if isinstance(x, Value) and x in position
+        ]
+        self._leaves = leaves
+
+    def __call__(self, tensors: Sequence[Any]) -> tree.Tree:
+        with compat.below_autograd():
+            inputs = list(map(self._piece, tensors, self._layouts))
+            if self._donated:
+                self._donate(tensors, inputs)
+            targets = {index: self._target(tensors[index]) for index in self._written}
+            pieces = self._executable(inputs)
+            outputs = [self._wrap(form, piece) for form, piece in zip(self._forms, pieces)]
+            for index, output in self._written.items():
+                target, piece = targets[index], pieces[output]
+                if target is not None and piece is not None and target.data_ptr() != piece.data_ptr():
+                    target.copy_(piece)
+                outputs[output] = tensors[index]
+        leaves = list(self._leaves)
+        for index, output in self._results:
+            leaves[index] = outputs[output]
+        for index, form in self._zeros.items():
+            leaves[index] = self._zero(form)
+        return self._structure.unflatten(leaves)
+
+    def _piece(self, tensor: Any, layout: Layout | None) -> Tensor | None:
+        if type(tensor) is Placed:
+            return tensor.cell.get()
+        if layout is None:
+            return None
+        if not isinstance(tensor, Tensor):
+            return torch.full((), tensor, dtype=torch.int64, device=self.device)
+        piece = layout.piece(tensor.detach() if tensor.requires_grad else tensor, self._sizes, self._at)
+        return piece.to(self.device, non_blocking=tensor.is_cpu)
+
+    def _donate(self, tensors: Sequence[Any], inputs: list[Tensor | None]) -> None:
+        """A buffer that another argument shares, or whose elements do, must survive: the program gets a copy."""
+        owners = [id(x.cell) if type(x) is Placed else id(x) for x in tensors]
+        shared = len(set(owners)) < len(owners)
+        for index in self._donated:
+            piece, tensor = inputs[index], tensors[index]
+            if piece is not None and (not piece.is_contiguous() or (shared and owners.count(owners[index]) > 1)):
+                inputs[index] = piece.clone(memory_format=torch.contiguous_format)
+            if type(tensor) is Placed and index not in self._written:
+                tensor.cell.piece, tensor.cell.donated = None, True
+
+    def _target(self, tensor: Tensor) -> Tensor | None:
+        if not isinstance(tensor, Placed):
+            return tensor
+        if not tensor.writable:
+            raise Error(
+                f"{tensor!r} is a slice or a view of a placed tensor, and a write to it would not reach that one."
+            )
+        if tensor.cell.piece is not None:
+            tensor.cell.piece = tensor.cell.piece.contiguous()
+        return tensor.cell.piece
+
+    def _wrap(self, form: Form, piece: Tensor | None) -> Any:
+        return piece if form.layout is None else Placed(form, Cell(piece), self.device)
+
+    def _zero(self, form: Form) -> Tensor:
+        layout = form.layout or Layout()
+        shape = layout.local_shape(form.shape, self._sizes, self._at)
+        zero = torch.zeros((), dtype=form.dtype, device=self.device).expand(shape)
+        return self._wrap(form, zero if layout.holds(self._at) else None)

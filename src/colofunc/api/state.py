@@ -1,0 +1,74 @@
+"""The state of training, and the job that makes the first one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from colofunc.api.call import Call, filled, values_of
+from colofunc.api.job import Job
+from colofunc.compiler import planning
+from colofunc.compiler.tracing import Traced, add_input, as_values, new_tracer, recording, trace
+from colofunc.core.errors import Error
+from colofunc.core.layout import REPLICATED
+from colofunc.core.mesh import Mesh
+from colofunc.core.tree import Tree
+from colofunc.graph.ir import Graph, Value
+from colofunc.graph.transform import Leaf
+
+
+class TrainState(NamedTuple):
+    """All that training carries from step to step. `step` and `seed` are 0-d tensors."""
+
+    params: Tree
+    opt_state: Tree
+    step: Any
+    seed: Any
+
+    def replace(self, **changes: Any) -> "TrainState":
+        return self._replace(**changes)
+
+
+def checked(state: Any) -> TrainState:
+    if not isinstance(state, TrainState):
+        raise Error(f"A step takes the state that step.init(params, batch) returns, not a {type(state).__name__}.")
+    if type(state.step) is int or type(state.seed) is int:
+        return state.replace(step=torch.as_tensor(state.step), seed=torch.as_tensor(state.seed))
+    return state
+
+
+def run_builder(builder: Callable[[], Tree], seed: int, mesh: Mesh) -> tuple[Traced | None, Tree]:
+    """A trace of the builder, so that each rank makes only its own pieces; or its result, if it needs real data."""
+    try:
+        return trace(builder, (), {}, mesh, seeded=True, role="update"), None
+    except Exception:  # it has its own generator, reads a file or looks at values; any real fault is raised again below
+        with torch.random.fork_rng(devices=[mesh.device] if mesh.device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            return None, builder()
+
+
+def first_state(
+    optimizer: Any, call: Call, builder: Traced | None, leaves: Sequence[Leaf], trained: Sequence[bool], mesh: Mesh
+) -> Job:
+    """Lays out the params, which are the builder's result or else the call's first argument, as `leaves` says."""
+    graph = Graph([], dict(builder.graph.constants), list(builder.graph.nodes)) if builder else Graph()
+    inputs = [add_input(graph, form) for form in call.forms]
+    seed, _ = keys = builder.graph.inputs if builder else [Value((), torch.int64), Value((), torch.int64)]
+    graph.inputs += keys
+    fixed = {value: layout or REPLICATED for value, layout in zip(inputs, call.layouts)}
+    if builder:
+        template, sources = builder.result, values_of(builder.result)
+    else:
+        template, sources = call.abstract()[0][0], inputs
+        # A plain tensor is cut before it moves to the device.
+        fixed |= {value: leaf.stored for value, leaf in zip(inputs, leaves) if leaf.given is None}
+
+    job = Job(planning.unscheduled(graph, mesh.shape, fixed))
+    params = [job.lay(value, leaf.stored) for value, leaf in zip(sources, leaves)]
+    with recording(tracer := new_tracer(graph, mesh.device), "update"):
+        shown = [
+            tracer.tensor(job.lay(x, leaf.moments)) if on else None for x, leaf, on in zip(params, leaves, trained)
+        ]
+        opt_state = as_values(tracer, optimizer.init(filled(template, shown, statics=False)))
+    job.result = TrainState(filled(template, params), opt_state, tracer.builder.full((), 0, torch.int64), seed)
+    return job
