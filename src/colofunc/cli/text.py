@@ -52,7 +52,8 @@ def read(path: Path) -> str:
             "Save it as UTF-8."
         ) from error
     # Files joined end to end keep their marks, and DOS ended a file with Ctrl-Z.
-    return unicodedata.normalize("NFC", _with_newlines(text).replace("\ufeff", "").removesuffix("\x1a"))
+    text = _with_newlines(text).replace("\ufeff", "").removesuffix("\x1a")
+    return text and unicodedata.normalize("NFC", text.rstrip("\n")) + "\n"
 
 
 def _with_newlines(text: str) -> str:
