@@ -4,6 +4,7 @@ Weights have torch's shapes, so a linear's is `[outputs, inputs]`. Initialisers 
 which `step.init` keys by its seed.
 """
 
+from colofunc.nn.experts import init_moe, moe
 from colofunc.nn.initializers import normal, truncated_normal
 from colofunc.nn.layers import init_linear, init_mlp, init_norm, layer_norm, linear, mlp, rms_norm
 from colofunc.nn.self_attention import attention, init_attention, rope
@@ -13,10 +14,12 @@ __all__ = [
     "init_attention",
     "init_linear",
     "init_mlp",
+    "init_moe",
     "init_norm",
     "layer_norm",
     "linear",
     "mlp",
+    "moe",
     "normal",
     "rms_norm",
     "rope",

@@ -1,6 +1,6 @@
 """Multi-head self-attention, and rotary positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,21 +10,27 @@ from colofunc.core.errors import Error, check_count, describe
 from colofunc.nn.layers import Params, init_linear, linear
 
 
-def rope(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0) -> Tensor:
+def rope(
+    x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0, stretch: Sequence[float] | None = None
+) -> Tensor:
     """Turns features `i` and `i + d/2` of `x: [..., length, d]` by the angle `position * base ** (-2i/d)`.
 
     >>> rope(torch.tensor([[1.0, 0.0], [1.0, 0.0]]))
     tensor([[1.0000, 0.0000],
             [0.5403, 0.8415]])
 
-    `positions` counts from 0 unless given, and broadcasts against `x[..., 0]`.
+    `positions` counts from 0 unless given, and broadcasts against `x[..., 0]`. `stretch` divides the angle of each
+    pair, as models that were extended to longer contexts do.
     """
     if x.shape[-1] % 2:
         raise Error(f"rope(): features turn in pairs, but {describe(x.dtype, x.shape)} has an odd number of them.")
     half, wide = x.shape[-1] // 2, torch.promote_types(x.dtype, torch.float32)
     if positions is None:
         positions = torch.arange(x.shape[-2], device=x.device)
-    angles = positions[..., None].to(wide) * base ** (torch.arange(half, dtype=wide, device=x.device) / -half)
+    speeds = base ** (torch.arange(half, dtype=wide, device=x.device) / -half)
+    if stretch is not None:
+        speeds = speeds / torch.tensor(stretch, dtype=wide, device=x.device)
+    angles = positions[..., None].to(wide) * speeds
     cos, sin, first, second = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x[..., :half], x[..., half:]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
