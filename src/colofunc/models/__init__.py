@@ -4,6 +4,7 @@ Each has a frozen `Config`, `init(config)`, `apply(params, inputs, config)`, `lo
 `layouts(config)` for `shard(params=)`.
 """
 
-from colofunc.models import gpt
+from colofunc.models import bert, gpt, llama, vit
+from colofunc.models.huggingface import from_huggingface
 
-__all__ = ["gpt"]
+__all__ = ["bert", "from_huggingface", "gpt", "llama", "vit"]
