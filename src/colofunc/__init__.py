@@ -2,12 +2,27 @@
 
 from colofunc import models, nn, optim, schedules
 from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
+from colofunc.api.custom import register_rule
+from colofunc.api.dtensor import from_dtensor, to_dtensor
 from colofunc.api.jit import grad, jit, value_and_grad
 from colofunc.api.marks import constrain
 from colofunc.api.module import from_module
 from colofunc.api.placement import local, place, unshard
 from colofunc.api.state import TrainState
 from colofunc.api.train import train_step
+from colofunc.collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    pmax,
+    pmean,
+    ppermute,
+    psum,
+    psum_scatter,
+    pvary,
+    shard_map,
+)
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts
@@ -24,7 +39,12 @@ __all__ = [
     "P",
     "TrainState",
     "accumulate",
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
     "constrain",
+    "from_dtensor",
     "from_module",
     "grad",
     "jit",
@@ -36,11 +56,20 @@ __all__ = [
     "parts",
     "pipeline",
     "place",
+    "pmax",
+    "pmean",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "pvary",
     "rank",
+    "register_rule",
     "remat",
     "schedules",
     "shard",
+    "shard_map",
     "stage_boundary",
+    "to_dtensor",
     "train_step",
     "unshard",
     "value_and_grad",

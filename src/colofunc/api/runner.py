@@ -76,7 +76,8 @@ class Runner:
         if built.fallbacks:
             warnings.warn(
                 f"colofunc has no partitioning rule for these ops:{listing(describe_fallbacks(built.fallbacks))}"
-                "Their inputs are gathered, and each runs whole on every rank: right, but slow.",
+                "Their inputs are gathered, and each runs whole on every rank: right, but slow. "
+                "cf.register_rule gives an op of your own a rule.",
                 stacklevel=4,
             )
         if not self._casual:

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import torch
 
+from colofunc.compiler.emitter import members
 from colofunc.compiler.fuse import fuse_sums, fuse_updates
-from colofunc.compiler.lower import Lowering, group_of
+from colofunc.compiler.lower import Lowering
 from colofunc.compiler.memory import Memory
 from colofunc.compiler.overlap import bucket_bytes, overlap
 from colofunc.compiler.planning import Planned
 from colofunc.compiler.recompute import recompute
+from colofunc.compiler.traffic import participants
 from colofunc.compiler.unroll import unroll
 from colofunc.core.mesh import coordinates
 from colofunc.core.program import Group, Program, registers
 from colofunc.graph.ir import Graph, Node, Value, replace_values
 from colofunc.partition.partition import partition
-from colofunc.partition.route import LOCAL, move_of
 
 
 @dataclass(frozen=True)
@@ -62,19 +63,14 @@ def build(
 
 def _groups(graph: Graph, mesh: dict[str, int]) -> tuple[Group, ...]:
     kinds = {
-        (
-            node.args[1] == "send",
-            *((axis, getattr(node.args[0].layout[axis], "ranks", None)) for axis in node.args[2]),
-        ): node
-        for node in graph.nodes
-        if move_of(node) not in (None, *LOCAL)
+        tuple((axis, tuple(indices)) for axis, indices in participants(node, mesh).items()) for node in graph.nodes
     }
     places = [coordinates(mesh, rank) for rank in range(math.prod(mesh.values()))]
     groups = {
-        group_of(node, mesh, at)
-        for node in kinds.values()
+        tuple(sorted(members(mesh, at, dict(kind))))
+        for kind in kinds - {()}
         for at in places
-        if not any(at[axis] for axis in node.args[2])
+        if not any(at[axis] for axis, _ in kind)
     }
     return tuple(sorted(groups))
 

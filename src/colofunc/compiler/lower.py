@@ -1,17 +1,18 @@
 """Turns nodes at global shapes into one rank's tasks on its own pieces."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from colofunc.compiler import traffic
+from colofunc.compiler.emitter import Emitter
 from colofunc.compiler.kernels import kernels_of
-from colofunc.compiler.task import Pace, Task
+from colofunc.compiler.ring import Ring, ring_axis
+from colofunc.compiler.task import Pace
 from colofunc.core.layout import At, Cut, Partial, Shape, holders
-from colofunc.core.mesh import coordinates, rank_at
-from colofunc.core.program import Group, Instruction, Part, Register, Start
+from colofunc.core.program import Register
 from colofunc.graph import adamw, ops
 from colofunc.graph.ir import Graph, Node, Primitive, Value, replace_values
 from colofunc.partition.route import LOCAL, Space, move_of
@@ -24,16 +25,6 @@ _COMBINE = {
     "max": torch.ops.aten.maximum.default,
     "min": torch.ops.aten.minimum.default,
 }
-
-
-def group_of(node: Node, mesh: dict[str, int], at: At) -> Group:
-    """The ranks that take part in a reshard with the rank at `at`."""
-    x, move, axes = node.args
-    members = [dict(at)]
-    for axis in axes:
-        indices = range(mesh[axis]) if move == "send" else holders(x.layout[axis], mesh[axis])
-        members = [{**member, axis: index} for member in members for index in indices]
-    return tuple(sorted(rank_at(mesh, member) for member in members))
 
 
 def _take_piece(x: Tensor, cut: Cut, index: int, shape: Shape) -> Tensor:
@@ -63,7 +54,9 @@ def _neutral(shape: Shape, op: str, dtype: torch.dtype, device: torch.device) ->
     return torch.full(shape, fill, dtype=dtype, device=device)
 
 
-class Lowering:
+class Lowering(Emitter):
+    """`into` has, for a value that is gathered, the input whose memory it should take."""
+
     def __init__(
         self,
         graph: Graph,
@@ -73,19 +66,17 @@ class Lowering:
         device: torch.device,
         into: dict[Value, Value],
     ) -> None:
-        self.at = coordinates(mesh, rank)
-        self.tasks: list[Task] = []
+        super().__init__(space.sizes, mesh, rank, device)
         self.constants: dict[Register, Tensor] = {}
-        self._graph, self._space, self._mesh, self._device, self._into = graph, space, mesh, device, into
+        self._graph, self._into = graph, into
         self._given: dict[Value, Register] = {}
-        self._shapes: dict[tuple[Any, ...], Shape] = {}
 
     def given(self, value: Value) -> Register | None:
         """The register of an input or a constant, if this rank holds any of it."""
         if value.node is not None or not value.layout.holds(self.at):
             return None
         if value not in self._given:
-            self._given[value] = self._register(value, self.at)
+            self._given[value] = self.register(value, self.at)
             if value in self._graph.constants:
                 self.constants[self._given[value]] = self._graph.constants[value]
         return self._given[value]
@@ -93,10 +84,15 @@ class Lowering:
     def lower(self, node: Node, inputs: list[Any], indices: dict[str, int], pace: Pace) -> list[Register | None]:
         """Appends the tasks of one run of a node, and gives the registers of its outputs."""
         at, start = {**self.at, **indices}, len(self.tasks)
-        if move_of(node):
-            results = [
-                self._move(node, inputs, at) if move_of(node) in LOCAL else self._communicate(node, inputs[0], at)
-            ]
+        if move_of(node) in LOCAL:
+            results = [self._move(node, inputs, at)]
+        elif move_of(node):
+            into = self._into.get(node.outputs[0])
+            results = [traffic.reshard(self, node, inputs[0], at, self.given(into) if into else None)]
+        elif node.op is ops.PPERMUTE:
+            results = [traffic.ppermute(self, node, inputs[0])]
+        elif axis := ring_axis(node):
+            results, pace = [*Ring(self, node, axis).lower(inputs)], "now"
         elif isinstance(node.op, Primitive) and node.op.kernel is ops.identity:
             results = inputs[:1]
         else:
@@ -105,20 +101,10 @@ class Lowering:
             task.pace, task.instruction.source = pace, node.origin.source
         return results
 
-    def _register(self, value: Value, at: At) -> Register:
-        key = (value.shape, value.layout, *at.items())
-        if key not in self._shapes:
-            self._shapes[key] = value.layout.local_shape(value.shape, self._space.sizes, at)
-        return Register(self._shapes[key], value.dtype)
-
-    def _emit(self, call: Any, args: tuple[Any, ...], result: Any, kwargs: Any = None, **known: Any) -> Any:
-        self.tasks.append(Task(Instruction(call, args, result, kwargs or {}), **known))
-        return result
-
     def _fill(self, after: Any, values: list[Value], results: list[Register]) -> list[Register]:
         reductions = [next((p.op for _, p in x.layout.items if isinstance(p, Partial)), "sum") for x in values]
         wanted = tuple((result.shape, op, result.dtype) for result, op in zip(results, reductions))
-        return self._emit(_neutrals, (after, wanted, self._device), results)
+        return self.emit(_neutrals, (after, wanted, self.device), results)
 
     def _bound(self, item: Any, registers: dict[Value, Register]) -> Any:
         if isinstance(item, tuple) and not isinstance(item, Cut):
@@ -129,28 +115,28 @@ class Lowering:
         return registers[item] if isinstance(item, Value) else item
 
     def _compute(self, node: Node, inputs: list[Register], at: At) -> list[Register]:
-        outputs, registers = [self._register(value, at) for value in node.outputs], dict(zip(node.inputs, inputs))
+        outputs, registers = [self.register(value, at) for value in node.outputs], dict(zip(node.inputs, inputs))
         if node.op is not adamw.STEP and any(x.numel and not register.bytes for x, register in registers.items()):
             # This rank has no share of a split, so each result is empty or adds nothing. No kernel need see that.
             # It is still one task, and an optimizer's step still joins its bucket, so that all ranks order alike.
             return self._fill(tuple(inputs), node.outputs, outputs)
 
         (call, in_place), args = kernels_of(node.op), node.args
-        if node.local and (local := node.local(node, Piece(self._space.sizes, at))):
+        if node.local and (local := node.local(node, Piece(self.sizes, at))):
             args = local[1]
             if local[0] is not getattr(node.op, "kernel", node.op):
                 call, in_place = local[0], None
         kwargs = {
-            name: self._device if name == "device" else self._bound(item, registers)
+            name: self.device if name == "device" else self._bound(item, registers)
             for name, item in node.kwargs.items()
         }
         results = replace_values(node.result, dict(zip(node.outputs, outputs)).get)
         known: dict[str, Any] = {"in_place": in_place}
         if node.op is adamw.STEP:
-            known = {"overwrites": list(zip(inputs, outputs)), "weight": self._register(node.outputs[0], {}).bytes}
+            known = {"overwrites": list(zip(inputs, outputs)), "weight": self.register(node.outputs[0], {}).bytes}
         elif node.op.view if isinstance(node.op, Primitive) else node.op.is_view:
             known = {"view": "plain" if node.op in (ops.RESHAPE, ops.PERMUTE, ops.SLICE) else "overlapping"}
-        self._emit(
+        self.emit(
             call,
             self._bound(args, registers),
             list(results) if isinstance(results, tuple) else results,
@@ -161,51 +147,20 @@ class Lowering:
 
     def _move(self, node: Node, inputs: list[Any], at: At) -> Register | None:
         (x, move, (axis,)), out = node.args, node.outputs[0]
-        result, sizes = self._register(out, at), self._space.sizes
+        result, sizes = self.register(out, at), self.sizes
         if move == "slice":
             cut = out.layout.cut(axis, out.shape, sizes, at)
-            return self._emit(_take_piece, (inputs[0], cut, at[axis], result.shape), result, view="plain")
+            return self.emit(_take_piece, (inputs[0], cut, at[axis], result.shape), result, view="plain")
         if move == "concatenate":
-            return self._emit(
+            return self.emit(
                 _join_pieces, (tuple(inputs), x.layout.cut(axis, x.shape, sizes, at), result.shape), result
             )
         if move == "accumulate" and len(inputs) == 2:
             call, in_place = kernels_of(_COMBINE[x.layout[axis].op])
-            return self._emit(call, tuple(inputs), result, in_place=in_place)
+            return self.emit(call, tuple(inputs), result, in_place=in_place)
         if move == "spread":
             first = isinstance(x.layout[axis], Partial) or at[axis] == holders(x.layout[axis], sizes[axis])[0]
             if inputs[0] is None or not first:
                 return self._fill(inputs[0], [out], [result])[0]
-            return self._emit(ops.identity, (inputs[0],), result, view="plain")
+            return self.emit(ops.identity, (inputs[0],), result, view="plain")
         return inputs[0]
-
-    def _communicate(self, node: Node, own: Register | None, at: At) -> Register | None:
-        (x, move, axes), out = node.args, node.outputs[0]
-        result, sizes, axis = self._register(out, at), self._space.sizes, axes[0]
-        group, part = group_of(node, self._mesh, self.at), functools.partial(Part, out.dtype, result.shape)
-        if move == "send":
-            sources, targets = (holders(value.layout[axis], sizes[axis]) for value in (x, out))
-            pairs = [(sources[target % len(sources)], target) for target in targets if target not in sources]
-            for source, target in pairs:
-                if at[axis] == source:
-                    self._emit(Start("exchange", group, (part(to=target),)), (own,), [])
-                elif at[axis] == target:
-                    own = self._emit(Start("exchange", group, (part(source=source),)), (), [result])[0]
-            return own if at[axis] in targets else None
-
-        scatter = gather = None
-        if move in ("reduce_scatter", "all_to_all"):
-            scatter = x.layout.set(axis, out.layout[axis]).cut(axis, x.shape, sizes, at)
-        if move in ("all_gather", "all_to_all"):
-            gather = x.layout.cut(axis, x.shape, sizes, at)
-        if move == "all_to_all":  # what is dealt is already split on the old factor, and what is joined on the new
-            both, spare = {**sizes, "": sizes[axis]}, {**at, "": at[axis]}
-            scatter = out.layout.set("", x.layout[axis]).cut(axis, x.shape, both, spare)
-            gather = x.layout.set("", out.layout[axis]).cut(axis, x.shape, both, spare)
-        start = Start(move, group, (part(scatter, gather),), getattr(x.layout[axis], "op", "sum"))
-        known: dict[str, Any] = {"weight": max(self._register(value, {}).bytes for value in (x, out))}
-        if move == "all_reduce":
-            known["overwrites"] = [(own, result)]
-        elif move == "all_gather" and out in self._into:
-            known["into"] = {result: self.given(self._into[out])}
-        return self._emit(start, (own,), [result], **known)[0]

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from colofunc.compiler.tracing import Traced
+from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED, Layout, Owned, owned
 from colofunc.core.spec import layout_of
 from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of
+from colofunc.graph.microbatch import TRANSPOSES
 from colofunc.graph.transform import Leaf, Plan, Transform
 from colofunc.partition.propagate import Problem
 from colofunc.partition.route import Space
@@ -84,13 +86,15 @@ def make_plan(
     if plan.stages:
         axis = plan.stages.axis
         owners = [Layout.of({axis: owned([rank], sizes.get(axis, 1))}) for rank in schedule.placement]
+        if taken := [node for node in plan.graph.nodes if node.op in TRANSPOSES and node.args[-1] == axis]:
+            raise Error(f"shard_map() at {taken[0].origin.source} uses {axis!r}, which the pipeline's stages need.")
         _give_owners(plan, axis, {node: schedule.placement[stage] for node, stage in stages.items()})
 
     fixed = {leaf.value: leaf.used for leaf in leaves}
     for argument, leaf in zip(traced.arguments, leaves):
         fixed[argument.stored] = leaf.stored if leaf.given is None else leaf.given
     graph = Graph(list(traced.graph.inputs), dict(traced.graph.constants), list(traced.graph.nodes))
-    problem = Problem(graph, space, fixed, {leaf.value for leaf in plan.batch}, stages, owners)
+    problem = Problem(graph, space, fixed, {leaf.value for leaf in plan.batch}, stages, owners, plan.attention)
     total = math.prod(axis.size for axis in plan.time)
     return Planned(
         problem, schedule.repeated(total // schedule.microbatches), plan.stages.axis if plan.stages else None, leaves

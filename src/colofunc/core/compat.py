@@ -39,6 +39,14 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
+def overload_of(op: Any) -> OpOverload | None:
+    """An overload of an op, in any of the forms that users hold one."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return getattr(op, op.overloads()[0])
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, OpOverload) else None
+
+
 def direct(op: OpOverload) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return op._op
@@ -83,6 +91,16 @@ def levels(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     yield tensor
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         yield (tensor := torch._C._functorch.get_unwrapped(tensor))
+
+
+def vmap_levels(tensor: torch.Tensor) -> set[int]:
+    """The `vmap` calls over which a tensor is batched."""
+    functorch = torch._C._functorch
+    return {functorch.maybe_get_level(x) for x in levels(tensor) if functorch.is_batchedtensor(x)}
+
+
+def no_torch_func() -> Any:
+    return torch._C._DisableFuncTorch()
 
 
 @functools.cache

@@ -42,9 +42,9 @@ def _close_mapping(kind: type, keys: Any, children: Iterable[Any]) -> Any:
     return items
 
 
-def flatten(tree: Tree) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
     while True:
-        leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
+        leaves, structure = optree.tree_flatten(tree, none_is_leaf=none_is_leaf, namespace=_NAMESPACE)
         unopened = [kind for kind in set(map(type, leaves)) if issubclass(kind, Mapping)]
         if not unopened:
             return leaves, structure

@@ -36,10 +36,10 @@ def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: floa
     return scores if mask is None else scores + mask
 
 
-def _plain_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
-    weights, grad = aten._safe_softmax(_scores(q, k, mask, causal, scale), -1), _wide(grad)
-    spread = grad @ _wide(v).mT
-    scores = weights * (spread - (weights * spread).sum(-1, keepdim=True)) * scale
+def _plain_backward(grad: Tensor, weights: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
+    """`weights` is these keys' share of the softmax, and `out` the output over all keys."""
+    grad = _wide(grad)
+    scores = weights * (grad @ _wide(v).mT - (grad * out).sum(-1, keepdim=True)) * scale
     return (scores @ _wide(k)).to(q.dtype), (scores.mT @ _wide(q)).to(q.dtype), (weights.mT @ grad).to(q.dtype)
 
 
@@ -77,7 +77,9 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: 
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, causal, scale=scale)
         return out, lse[..., : q.shape[2]]
     scores = _scores(q, k, mask, causal, scale)
-    return (aten._safe_softmax(scores, -1) @ _wide(v)).to(q.dtype), scores.logsumexp(-1)
+    return (aten._safe_softmax(scores, -1) @ _wide(v)).to(q.dtype), scores.logsumexp(-1).nan_to_num(
+        math.nan, math.inf, 0
+    )
 
 
 def _attention_backward(
@@ -86,7 +88,8 @@ def _attention_backward(
     kernel = backend(q, k, v, mask, causal)
     *qkv, mask = _operands(kernel, q, k, v, mask)
     if kernel == "plain":
-        grads = _plain_backward(grad, qkv[0], qkv[1], qkv[2], mask, causal, scale)
+        weights = (_scores(q, qkv[1], mask, causal, scale) - lse[..., None]).exp()
+        grads = _plain_backward(grad, weights, out, q, qkv[1], qkv[2], scale)
     elif kernel == "cpu":
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
         out = out if out.stride(-1) == 1 else out.contiguous()
@@ -119,9 +122,11 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        _, _, q, k, v, mask = saved = ctx.saved_tensors
+        out, _, q, k, v, mask = saved = ctx.saved_tensors
         if torch.is_grad_enabled():  # someone will differentiate this gradient
-            dq, dk, dv = _plain_backward(grad, q, _per_query_head(k, q), _per_query_head(v, q), mask, *ctx.options)
+            keys, values = _per_query_head(k, q), _per_query_head(v, q)
+            weights = aten._safe_softmax(_scores(q, keys, mask, *ctx.options), -1)
+            dq, dk, dv = _plain_backward(grad, weights, out, q, keys, values, ctx.options[1])
             return dq, _per_key_head(dk, k), _per_key_head(dv, k), None, None, None
         grads = tuple(map(torch.empty_like, (q, k, v)))
         return *trace.current().apply(ATTENTION_BACKWARD, grad, *saved, *ctx.options, out=grads), None, None, None

@@ -98,7 +98,9 @@ for _fill, _plain, _like in [
     _defines(_like)(functools.partial(_filled, _fill, True))
 
 # The tracer casts and broadcasts a definition's result to the op's.
-_defines("_to_copy lift_fresh_copy _unsafe_view")(lambda out, self, **_: self.reshape(out.shape))
+_defines("_to_copy lift_fresh_copy _unsafe_view")(
+    lambda out, self, **_: self.reshape(out.shape) if isinstance(self, Tensor) else out.new_full((), self)
+)
 _defines("copy copy_")(lambda out, src, **_: src)
 _defines("mv")(lambda out, self, vec: (self @ vec[:, None])[:, 0])
 _defines("dot")(lambda out, self, tensor: (self * tensor).sum())

@@ -26,7 +26,7 @@ class TimeAxis:
     chunked: bool  # whether each index is a contiguous chunk with a loss of its own
 
 
-# Each takes (x, axis name), and changes only how x lies on that axis.
+# Each takes (x, axis name), and changes only how x lies on that axis. `shard_map` uses them on the mesh's axes.
 ENTER = Primitive("enter", ops.identity, view=True)  # the rows of a batch -> each microbatch's own chunk
 LEAVE = Primitive("leave", ops.identity, view=True)  # and back
 VARY = Primitive("vary", ops.identity, view=True)  # one value -> each microbatch's own copy
@@ -35,7 +35,7 @@ TOTAL = Primitive("total", ops.identity, view=True)  # each microbatch's own val
 # left in `changed`, and the result is what the last one left.
 CARRY = Primitive("carry", ops.identity, view=True)
 
-_TRANSPOSES = {ENTER: LEAVE, LEAVE: ENTER, VARY: TOTAL, TOTAL: VARY}
+TRANSPOSES = {ENTER: LEAVE, LEAVE: ENTER, VARY: TOTAL, TOTAL: VARY}
 
 
 class _Cross(torch.autograd.Function):
@@ -48,7 +48,7 @@ class _Cross(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _Cross.apply(grad, _TRANSPOSES[ctx.op], ctx.axis), None, None
+        return _Cross.apply(grad, TRANSPOSES[ctx.op], ctx.axis), None, None
 
 
 def _has_rows(leaf: Any) -> bool:

@@ -102,6 +102,13 @@ PICK = Primitive("pick", _pick)
 PICK_BACKWARD = Primitive("pick_backward", _pick_backward)
 LOGIT_GRADIENT = Primitive("logit_gradient", lambda x, *args: overwrite_with_logit_gradient(x.clone(), *args))
 
+# (x, pairs, axes): each rank's own x, sent along (source, target) pairs. Only the compiler can carry it out.
+PPERMUTE = Primitive("ppermute", torch.zeros_like)
+UNSUMMED = (
+    "Inside shard_map, a tensor that is the same on all ranks of {axis!r} gets a gradient that varies over them. An "
+    "autograd.Function has mixed it with varying tensors: pass it through cf.pvary(x, {axis!r}) first."
+)
+
 # The same value, in the layout that the plan fixes for it,
 PLACE = Primitive("place", identity, view=True)
 CONSTRAIN = Primitive("constrain", identity, view=True)  # or that a P gives it

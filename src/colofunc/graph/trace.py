@@ -179,7 +179,10 @@ class Tracer(compat.TorchDispatchMode):
         if name == "lift_fresh":
             return self._fake(args[0], literal=True)
         if name.startswith(("c10d::", "_c10d_functional::")):
-            raise Error(f"{user_line()} calls torch.distributed. Write the function for one device, and shard it.")
+            raise Error(
+                f"{user_line()} calls torch.distributed. "
+                "Use cf.psum, cf.all_gather and the other collectives, inside cf.shard_map."
+            )
         args = _map(args, self._fake, list)
         kwargs = {key: _map(item, self._fake, list) for key, item in kwargs.items()}
         if _takes_device(op):  # whatever device the code names, a step runs on the mesh's

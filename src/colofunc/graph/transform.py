@@ -47,6 +47,7 @@ class Plan:
     time: list[TimeAxis] = field(default_factory=list)  # the slowest first
     scattered_early: set[str] = field(default_factory=set)  # axes that reduce gradients after each microbatch
     stages: Stages | None = None
+    attention: str | None = None  # how it runs on a split sequence
 
     @property
     def leaves(self) -> list[Leaf]:

@@ -68,9 +68,7 @@ class _Copies:
             if all(layout[axis] in (value.layout[axis], target[axis]) for axis in strict)
             and all(p in (value.layout[axis], target[axis]) for axis, p in layout.items if not isinstance(p, Split))
         ]
-        value = copies[
-            min(usable, key=lambda layout: (layout != target, traffic(value.shape, layout, target, self._space)))
-        ]
+        value = copies[min(usable, key=lambda layout: (layout != target, traffic(layout, target, self._space)))]
         for move, axes, layout in route(value.layout, target, self._space):
             if layout not in copies:
                 reduces = move in ("accumulate", "concatenate", "reduce_scatter", "all_reduce")

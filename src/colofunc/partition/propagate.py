@@ -19,7 +19,7 @@ from colofunc.graph.ir import Graph, Node, Value, name_of, named_arguments, repl
 from colofunc.graph.trace import Tracer
 from colofunc.partition.route import Space
 from colofunc.partition.rule import Rule, dims_of
-from colofunc.partition.rules import has_rule, rule_for
+from colofunc.partition.rules import attention, has_rule, rule_for
 
 _ANCHORED = 1000  # how much dearer it is to move the operand that the user laid out on an axis
 
@@ -32,6 +32,7 @@ class Problem:
     batch: set[Value] = field(default_factory=set)
     stages: dict[Node, int] = field(default_factory=dict)
     owners: Sequence[Layout] = ()  # of each stage
+    attention: str | None = None
 
 
 @dataclass
@@ -93,6 +94,33 @@ class Propagation:
         self.layouts.update(zip(node.outputs, layouts[len(inputs) :]))
         if not self._fed.isdisjoint(inputs):
             self._fed.update(node.outputs)
+        if self.problem.attention == "ulysses":
+            self._trade_back(have)
+
+    def _trade_back(self, have: list[Layout]) -> None:
+        """If the last node was attention that traded positions for heads, its results return to positions."""
+        choice = self.choices[-1]
+        node, sizes = choice.node, self.space.sizes
+        axes = [axis for axis in sizes if attention.splits_sequence(node, [layout[axis] for layout in have])]
+        if not axes:
+            return
+        choice.node = inner = node.rewired(node.inputs)
+        for value, made in zip(node.outputs, inner.outputs):
+            layout = self.layouts[made] = self.layouts[value]
+            for axis in axes:
+                back, rest = attention.by_position(value, axis, sizes), layout.without(axis)
+                layout = rest.set(axis, back) if isinstance(back, Split) and rest.admits(back) else layout
+            self.choices.append(
+                Choice(
+                    Node(ops.PLACE, (made,), {}, Value(made.shape, made.dtype), node.origin),
+                    None,
+                    [layout] * 2,
+                    choice.stage,
+                )
+            )
+            self.stand_ins[value] = placed = self.choices[-1].node.outputs[0]
+            self.layouts[placed], self._readers[placed] = layout, self._readers[value]
+            self._fed.add(placed)
 
     def _constraint(self, node: Node, have: Layout) -> Rule:
         """Fixes the mesh's axes, but for those of stages and of a `shard_map` that the value is in."""
@@ -133,7 +161,11 @@ class Propagation:
             else:
                 placements = None
                 if rule:
-                    placements = self._pending(node, rule, axis, have) or self._split(node, rule, axis, found, layouts)
+                    placements = (
+                        self._pending(node, rule, axis, have)
+                        or self._sequence(node, rule, axis, have, layouts)
+                        or self._split(node, rule, axis, found, layouts)
+                    )
                 placements = placements or self._at_owners(node, axis, found)
                 gathered |= placements is None and any(isinstance(p, Split) for p in found)
             if placements:
@@ -169,6 +201,21 @@ class Propagation:
                 total = Partial("sum", union.ranks if union else None)
                 return [*(total if index in group else None for index in range(len(found))), total]
         return None
+
+    def _sequence(
+        self, node: Node, rule: Rule, axis: str, have: list[Layout], layouts: list[Layout]
+    ) -> list[Placement] | None:
+        """Attention on a split sequence."""
+        if axis in self.space.time or not attention.splits_sequence(node, [layout[axis] for layout in have]):
+            return None
+        if self.problem.attention != "ulysses":
+            ringed = any(layout.splits(2) for layout in layouts)
+            return None if ringed else attention.as_ring(node, axis, self.space.sizes)
+        if (placements := attention.by_heads(node, rule, axis, have, self.space.sizes)) is None:
+            raise Error(
+                f"shard(): the attention at {node.origin.source} has no heads left to split over {axis!r}. Use 'ring'."
+            )
+        return placements if _fit(placements, layouts) else None
 
     def _split(
         self, node: Node, rule: Rule, axis: str, found: list[Placement], layouts: list[Layout]

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from colofunc.core.layout import Layout, Owned, Partial, Shape, Split, holders, owned
+from colofunc.core.errors import Error
+from colofunc.core.layout import Layout, Owned, Partial, Sizes, Split, Varying, holders, owned
 from colofunc.graph import ops
 from colofunc.graph.ir import Node, Primitive
 
@@ -20,6 +21,7 @@ Move = Literal[
     "all_reduce",
     "all_gather",
     "all_to_all",
+    "permute",  # the same pieces, on other ranks
 ]
 LOCAL = ("slice", "keep", "spread", "accumulate", "concatenate")
 
@@ -45,20 +47,55 @@ class Step(NamedTuple):
     layout: Layout  # after it
 
 
+_TRADES = ("permute", "all_to_all", "all_gather")
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def route(source: Layout, target: Layout, space: Space) -> tuple[Step, ...]:
-    """Shrinks the value first, then reduces and sends it, and lets it grow last."""
-    steps = []
-    while source != target:
-        steps.append(min(_steps(source, target, space), key=lambda step: _urgency(step, space)))
-        source = steps[-1].layout
-    return tuple(steps)
+    """Shrinks the value first, then reduces and sends it. Among the ways to trade splits, takes the cheapest."""
+    if source == target:
+        return ()
+    if not (steps := _steps(source, target, space)):
+        raise Error(ops.UNSUMMED.format(axis=next(axis for axis in source if source[axis] == Varying())))
+    first = min(_urgency(step, space) for step in steps)
+    routes = [(step, *route(step.layout, target, space)) for step in steps if _urgency(step, space) == first]
+    return min(routes, key=lambda steps: _share_moved(source, steps, space))
 
 
 def _urgency(step: Step, space: Space) -> int:
     early = step.move == "reduce_scatter" and step.axes[0] in space.scattered_early
-    order = ("keep", "slice", "early", "accumulate", "reduce_scatter", "all_to_all", "all_reduce", "send")
-    return (*order, "all_gather", "concatenate", "spread").index("early" if early else step.move)
+    order = ("keep", "slice", "early", "accumulate", "reduce_scatter", "all_reduce", "send", "trade", "concatenate")
+    return (*order, "spread").index("early" if early else "trade" if step.move in _TRADES else step.move)
+
+
+def _share_moved(layout: Layout, steps: tuple[Step, ...], space: Space) -> float:
+    """The share of the whole value that a rank receives on the way."""
+    total = 0.0
+    for move, axes, after in steps:
+        held = max(1 / math.prod(space.sizes[axis] for axis in end.splits()) for end in (layout, after))
+        others = 1 - 1 / math.prod(space.sizes[axis] for axis in axes)
+        total += 0 if move in LOCAL else held * {"all_reduce": 2 * others, "send": 1, "permute": 1}.get(move, others)
+        layout = after
+    return total
+
+
+def traffic(source: Layout, target: Layout, space: Space) -> float:
+    return _share_moved(source, route(source, target, space), space)
+
+
+def renaming(source: Layout, target: Layout, sizes: Sizes) -> dict[str, str]:
+    """A permutation of axes of equal size that turns one layout into the other; empty if there is none."""
+    changed = [axis for axis in sizes if source[axis] != target[axis]]
+    nested = any(split.within for layout in (source, target) for split in layout.splits().values())
+    if nested or not all(isinstance(layout[axis], Split | None) for layout in (source, target) for axis in changed):
+        return {}
+    names: dict[str, str] = {}
+    for old in changed:
+        fits = (new for new in changed if (target[new], sizes[new]) == (source[old], sizes[old]))
+        if (new := next((new for new in fits if new not in names.values()), None)) is None:
+            return {}
+        names[old] = new
+    return names
 
 
 def _steps(now: Layout, target: Layout, space: Space) -> list[Step]:
@@ -103,22 +140,13 @@ def _steps(now: Layout, target: Layout, space: Space) -> list[Step]:
         elif fits:
             add("slice", axis, now.set(axis, want))
 
+    if (names := renaming(now, target, space.sizes)) and names.keys().isdisjoint(space.time):
+        steps.insert(0, Step("permute", tuple(names), target))  # first among equals: it needs no larger buffer
     if reduced := [(axis, have) for axis, have in reduced if have.op == reduced[0][1].op]:
         for axis, have in reduced:
             now = now.set(axis, owned(holders(have, space.sizes[axis]), space.sizes[axis]))
         steps.append(Step("all_reduce", tuple(axis for axis, _ in reduced), now))
     return steps
-
-
-def traffic(shape: Shape, source: Layout, target: Layout, space: Space) -> int:
-    """About how many elements a rank receives on the way."""
-    total = 0
-    for move, _, layout in route(source, target, space):
-        if move not in LOCAL:
-            elements = max(math.prod(end.local_shape(shape, space.sizes, {})) for end in (source, layout))
-            total += 2 * elements if move == "all_reduce" else elements
-        source = layout
-    return total
 
 
 def move_of(node: Node) -> Move | None:

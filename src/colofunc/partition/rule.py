@@ -91,6 +91,8 @@ class Rule:
         found: list[Placement] = []
         for value, dims in self.operands(node):
             parts = [(dim, part.stride) for dim, part in enumerate(map(_part, dims)) if part.label == factor.label]
+            # A factor within one step of a dim is not in it: the ranks that share a key head each need all of it.
+            parts = [(dim, stride) for dim, stride in parts if stride % (factor.size * factor.inner)]
             splits = [
                 Split(dim, factor.size, factor.inner // stride, factor.within)
                 for dim, stride in parts

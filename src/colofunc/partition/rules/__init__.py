@@ -4,9 +4,9 @@ import torch
 
 from colofunc.graph.ir import Node, Op, Primitive, name_of
 from colofunc.partition.rule import Rule, makers
-from colofunc.partition.rules import elementwise, indexing, layers, reductions, shapes
+from colofunc.partition.rules import attention, elementwise, indexing, layers, reductions, shapes
 
-__all__ = ["elementwise", "has_rule", "indexing", "layers", "reductions", "rule_for", "shapes"]
+__all__ = ["attention", "elementwise", "has_rule", "indexing", "layers", "reductions", "rule_for", "shapes"]
 
 
 def has_rule(op: Op) -> bool:

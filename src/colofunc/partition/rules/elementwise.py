@@ -9,7 +9,8 @@ from colofunc.partition.rule import Call, Piece, Rule, broadcast, dims_of, rule_
 
 
 @rule_of("""
-    colofunc::cast colofunc::full_like colofunc::place colofunc::constrain colofunc::adamw colofunc::fold
+    colofunc::cast colofunc::full_like colofunc::place colofunc::constrain
+    colofunc::ppermute colofunc::adamw colofunc::fold
     masked_fill floor_divide rsub hardswish hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward
     leaky_relu_backward softplus_backward mish_backward hardshrink_backward softshrink_backward complex polar
     __and__ __or__ __xor__ __lshift__ __rshift__ _prelu_kernel _prelu_kernel_backward

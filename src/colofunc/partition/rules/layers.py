@@ -1,12 +1,12 @@
 """Matmuls, convolutions, norms and attention."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from colofunc.graph.ir import Node, Value, name_of, named_arguments
-from colofunc.partition.rule import Call, Part, Piece, Rule, broadcast, by_name, dims_of, rule_of, with_args
+from colofunc.graph.ir import Node, name_of, named_arguments
+from colofunc.partition.rule import Call, Piece, Rule, broadcast, by_name, dims_of, rule_of, with_args
+from colofunc.partition.rules.attention import heads
 
 Tensor = torch.Tensor
 
@@ -92,22 +92,6 @@ def _group_norm(node: Node) -> Rule:
     return Rule(inputs, [rows, [None], [None]] if backward else [rows, stats, stats], local=local)
 
 
-def _heads(q: Value, k: Value) -> tuple[list[Hashable], list[Hashable]]:
-    """The labels of queries and of keys. One key head serves every rank's query heads."""
-    return ["b", "h", None, None], ["b", Part("h", q.shape[1] // k.shape[1]) if k.shape[1] > 1 else None, None, None]
-
-
-@rule_of("colofunc::attention colofunc::attention_backward")
-def _attention(node: Node) -> Rule:
-    q, k, _, mask, causal, _ = node.args[-6:]
-    queries, keys = _heads(q, k)
-    queries[2] = None if causal else "t"
-    inputs = [queries, keys, keys, *([broadcast(mask, q.shape, queries)] if mask else [])]
-    if name_of(node.op) == "colofunc::attention":
-        return Rule(inputs, [queries, queries[:3]])
-    return Rule([queries, queries, queries[:3], *inputs], [queries, keys, keys])
-
-
 @rule_of("""
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
@@ -117,7 +101,7 @@ def _attention(node: Node) -> Rule:
 def _attention_kernel(node: Node) -> Rule:
     """For a kernel that was called directly. Its seeds and other small results mean nothing without dropout."""
     named, q = named_arguments(node.op, node.args, node.kwargs), node.arg("query")
-    queries, keys = _heads(q, node.arg("key"))
+    queries, keys = heads(q, node.arg("key"))
     dims = dict.fromkeys(("query", "grad_out", "grad_out_", "out"), queries) | {"key": keys, "value": keys}
     for name in ("attn_bias", "attn_mask"):
         dims[name] = broadcast(named[name], q.shape, queries) if named.get(name) else []

@@ -1,0 +1,57 @@
+"""Where an op mixes a varying tensor with one that is the same on all ranks, marks the second as varying too.
+
+The mark does nothing on the way forward. On the way back it sums over the ranks, which is how a replicated weight,
+or a closed-over one, gets its whole gradient exactly once.
+"""
+
+from typing import Any
+
+import torch
+
+from colofunc.collectives.region import Axes, Region
+from colofunc.core import compat
+
+Tensor = torch.Tensor
+
+# These take a tensor without reading its contents.
+_UNMIXED = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_UNMIXED |= {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
+_WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
+
+
+def _tensors(item: Any) -> list[Tensor]:
+    if type(item) in (list, tuple):
+        return [tensor for inner in item for tensor in _tensors(inner)]
+    return [item] if isinstance(item, Tensor) else []
+
+
+class Mixing(torch.overrides.TorchFunctionMode):
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self._region = region
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        region, kwargs, name = self._region, kwargs or {}, getattr(fn, "__name__", "")
+        if region.busy or name == "__get__" or fn in _UNMIXED:
+            return fn(*args, **kwargs)
+        axes = Axes().union(*map(region.varying, _tensors((args, list(kwargs.values())))))
+
+        def marked(item: Any) -> Any:
+            if type(item) in (list, tuple):
+                return type(item)(map(marked, item))
+            differentiable = isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
+            return (
+                region.vary(item, axes)
+                if differentiable and (item.requires_grad or compat.under_torch_func())
+                else item
+            )
+
+        if axes and torch.is_grad_enabled():
+            target, args = args[:1], marked(tuple(args))
+            kwargs = {key: marked(item) for key, item in kwargs.items()}
+            if name in _WRITERS or (name.endswith("_") and not name.endswith("__")):
+                if isinstance(args[0], Tensor) and args[0] is not target[0]:
+                    target[0].copy_(args[0])
+                args = (*target, *args[1:])
+        with region.drawing(axes):
+            return fn(*args, **kwargs)
