@@ -1,19 +1,16 @@
 """The pure functions that schedules are built from: `place` makes one, and each of the others reorders one."""
 
-import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from colofunc.core.errors import Error, check_count
 from colofunc.schedules.checker import global_order
-from colofunc.schedules.costs import Costs, StageCosts, by_stage, check_costs, peaks, unit_costs
+from colofunc.schedules.costs import Costs, by_stage, check_costs, peaks, unit_costs
+from colofunc.schedules.gaps import DRIFT, fill
 from colofunc.schedules.schedule import Action, Schedule, check_schedule
-from colofunc.schedules.timeline import Clock
 
 Turn = str | tuple[str, int]  # a kind, or a kind and one of the rank's chunks
-SLACK = 1e-9  # for sums of shares of a microbatch, which drift
 
 
 def place(placement: Iterable[int], microbatches: int) -> Schedule:
@@ -143,35 +140,9 @@ def fill_gaps(schedule: Schedule, costs: Costs | None = None) -> Schedule:
     _check_backward("fill_gaps()", schedule)
     costs, whole = costs or unit_costs(schedule), schedule.only("FB")
     memory = costs.memory or max(peaks(schedule, by_stage(costs, schedule.placement, schedule.kinds)))
-    if (least := max(peaks(whole, by_stage(costs, whole.placement, "FB")))) > memory + SLACK:
+    if (least := max(peaks(whole, by_stage(costs, whole.placement, "FB")))) > memory + DRIFT:
         raise Error(f"fill_gaps(): F and B alone hold {least:g} microbatches. Raise memory={memory}, or warm up less.")
     return Schedule(fill(global_order(whole), by_stage(costs, whole.placement, "FBW"), memory).rows)
-
-
-def fill(order: Iterable[Action], costs: StageCosts, memory: float, patience: float = math.inf) -> Clock:
-    """Times a global order of Fs and Bs, adding the Ws.
-
-    A W that is longer than its gap delays the next action, and perhaps other ranks. A rank accepts that only when
-    waiting would take its idle time past `patience`.
-    """
-    clock = Clock(costs)
-    owed: list[deque[Action]] = [deque() for _ in clock.rows]
-    for action in order:
-        kind, stage, microbatch = action
-        rank, arrival = costs.placement[stage], clock.arrival(action)
-        waiting, room = owed[rank], memory + SLACK - costs.growth[kind][stage]
-        while waiting:
-            gap = arrival - clock.free[rank]
-            fits = gap + SLACK >= costs.time["W"][waiting[0].stage]
-            if not (fits or clock.held[rank] > room or (gap > SLACK and clock.idle[rank] + gap > patience)):
-                break
-            clock.run(waiting.popleft(), 0.0)
-        clock.run(action, arrival)
-        if kind == "B":
-            waiting.append(Action("W", stage, microbatch))
-    for action in itertools.chain(*owed):
-        clock.run(action, 0.0)
-    return clock
 
 
 def _whole(caller: str, name: str, count: Any, rank: int) -> int:

@@ -51,7 +51,8 @@ class Schedule:
                 f"The schedule has no actions for rank {stages.index(set()) if stages else 0}. Give each rank a stage."
             )
         owners = [[rank for rank, own in enumerate(stages) if s in own] for s in range(1 + max(map(max, stages)))]
-        if odd := [f"stage {s} is on ranks {ranks}" for s, ranks in enumerate(owners) if len(ranks) != 1]:
+        places = [f"ranks {ranks}" if ranks else "no rank" for ranks in owners]
+        if odd := [f"stage {s} is on {places[s]}" for s, ranks in enumerate(owners) if len(ranks) != 1]:
             raise Error(f"In the schedule,{listing(odd)}Number the stages from 0, and keep each on one rank.")
         return tuple(ranks[0] for ranks in owners)
 
