@@ -81,7 +81,7 @@ def _digest(graph: Graph, planned: Planned, mesh: dict[str, int]) -> str:
     def name(value: Value) -> str:
         return names.setdefault(value, f"%{len(names)}")
 
-    lines = [str(mesh), str(planned.schedule)]
+    lines = [str(mesh), repr((planned.schedule, planned.costs, sorted(planned.gathered_once)))]
     lines += [f"{name(value)} {value} {value.layout}" for value in (*graph.inputs, *graph.constants)]
     for node in graph.nodes:
         arguments = replace_values((node.args, tuple(node.kwargs.items())), name)

@@ -14,7 +14,7 @@ from colofunc.graph.microbatch import TRANSPOSES
 from colofunc.graph.transform import Leaf, Plan, Transform
 from colofunc.partition.propagate import Problem
 from colofunc.partition.route import Space
-from colofunc.schedules import Schedule, place
+from colofunc.schedules import Costs, Schedule, place
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Planned:
     schedule: Schedule
     axis: str | None  # over which the schedule's ranks lie
     leaves: list[Leaf]  # one for each traced argument
+    costs: Costs | None = None
+    gathered_once: frozenset[str] = frozenset()
 
 
 def space_of(sizes: dict[str, int], plan: Plan | None = None) -> Space:
@@ -83,8 +85,8 @@ def make_plan(
     else:  # with nothing to schedule, each op can run where its operands already are
         for leaf in leaves:
             leaf.used = leaf.stored = leaf.given or REPLICATED
-    if plan.stages:
-        axis = plan.stages.axis
+    axis, costs = (plan.stages.axis, plan.stages.costs) if plan.stages else (None, None)
+    if axis:
         owners = [Layout.of({axis: owned([rank], sizes.get(axis, 1))}) for rank in schedule.placement]
         if taken := [node for node in plan.graph.nodes if node.op in TRANSPOSES and node.args[-1] == axis]:
             raise Error(f"shard_map() at {taken[0].origin.source} uses {axis!r}, which the pipeline's stages need.")
@@ -96,9 +98,12 @@ def make_plan(
     graph = Graph(list(traced.graph.inputs), dict(traced.graph.constants), list(traced.graph.nodes))
     problem = Problem(graph, space, fixed, {leaf.value for leaf in plan.batch}, stages, owners, plan.attention)
     total = math.prod(axis.size for axis in plan.time)
-    return Planned(
-        problem, schedule.repeated(total // schedule.microbatches), plan.stages.axis if plan.stages else None, leaves
-    )
+    schedule = schedule.repeated(total // schedule.microbatches)
+    if not any(argument.gradient for argument in traced.arguments):
+        schedule = schedule.only("F")
+    elif "B" not in schedule.kinds:
+        raise Error("pipeline(): this schedule has no backward pass, so it serves jit alone. Choose another to train.")
+    return Planned(problem, schedule, axis, leaves, costs, frozenset(plan.gathered_once))
 
 
 def _all_stages(plan: Plan) -> dict[Node, int]:

@@ -1,15 +1,15 @@
 """Decides when each node of a partitioned graph runs. The answer is the same on every rank.
 
-A microbatch passes through the slots F0, F1, ..., B1, B0. Nodes with a stage run in its slot, and what only follows
-them (a gradient's reduction) runs right after. Traffic between stages has a fixed place: before the schedule, after
-a slot, or after the schedule. Every other node runs when its result is first needed.
+A microbatch passes through the slots F0, F1, ..., B1, B0, and any W comes after its stage's B. Nodes with a stage run
+in its slot, and what only follows them (a gradient's reduction) runs right after. Traffic between stages has a fixed
+place: before the schedule, after a slot, or after the schedule. Every other node runs when its result is first needed.
 """
 
 from collections import defaultdict
 
 from colofunc.compiler.planning import Planned
 from colofunc.core.errors import Error
-from colofunc.graph import microbatch
+from colofunc.graph import microbatch, ops
 from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Primitive, Value
 from colofunc.partition.route import LOCAL, move_of
@@ -25,6 +25,18 @@ def joined_axis(node: Node) -> str | None:
     return node.args[2][0] if move_of(node) in ("accumulate", "concatenate") else None
 
 
+def _weight_gradients(graph: Graph) -> set[Node]:
+    """The heavy backward nodes that no other heavy node, and no earlier stage, waits for."""
+    found, needed = set(), set[Value]()
+    for node in reversed(graph.nodes):
+        heavy = node.stage is not None and node.origin.role == "backward" and (flops(node) or node.op is ops.ADD_AT)
+        if not needed.isdisjoint(node.outputs) or heavy or move_of(node) == "send":
+            if heavy and needed.isdisjoint(node.outputs):
+                found.add(node)
+            needed.update(node.inputs)
+    return found
+
+
 class Timing:
     def __init__(self, graph: Graph, planned: Planned) -> None:
         self._planned, self._stages = planned, len(planned.schedule.placement)
@@ -35,7 +47,6 @@ class Timing:
         self.repeats: dict[Node, tuple[str, ...]] = {}  # the microbatch axes on which a node runs for each index
         self.last: dict[Node, dict[str, Node]] = {}  # those whose last index it waits for, with the join to blame
         self.critical: set[Node] = set()  # the scheduled nodes and all that they wait for
-        self.spare: set[Node] = set()  # scheduled matmuls that no other scheduled node waits for
         self.transient: set[Node] = set()  # gathered weights and their views, which last for one action
         self.gathered_leaves: set[Node] = set()
 
@@ -45,10 +56,9 @@ class Timing:
             node for node in graph.nodes if move_of(node) not in (None, *LOCAL) and not owning.isdisjoint(node.args[2])
         }
         for node in reversed(graph.nodes):
-            if node.stage is not None and node not in self.critical and node.origin.role == "backward" and flops(node):
-                self.spare.add(node)
             if node.stage is not None or node in self.critical:
                 self.critical.update([node, *(value.node for value in node.inputs if value.node)])
+        self.spare = _weight_gradients(graph)
 
         self._slots: dict[Node, int] = {}
         weights = set(graph.inputs[: len(planned.leaves)]) - {
@@ -68,12 +78,29 @@ class Timing:
             nodes.sort(key=turns.__getitem__)
 
     def slot(self, action: Action) -> int:
-        return action.stage if action.kind == "F" else 2 * self._stages - 1 - action.stage
+        kind, stage, _ = action
+        return stage if kind == "F" else 2 * self._stages + (stage if kind == "W" else -1 - stage)
+
+    def _stage(self, slot: int) -> int:
+        return slot % self._stages if slot >= 2 * self._stages else min(slot, 2 * self._stages - 1 - slot)
+
+    def _latest(self, slots: list[int]) -> int:
+        """The slot that every schedule runs after all of these. Nothing orders a W with an earlier stage's B or W."""
+        slot = max(slots)
+        if 2 * self._stages <= slot < _AFTER:
+            before = self.slot(Action("B", self._stage(slot), 0))
+            return slot if all(other == slot or other <= before for other in slots) else _AFTER
+        return slot
 
     def _place(self, node: Node) -> None:
         slots = [self._slots[value.node] for value in node.inputs if value.node in self._slots and value.node]
         if node.stage is not None:
-            slots = [self.slot(Action("F" if node.origin.role == "forward" else "B", node.stage, 0))]
+            delayed = "W" in self._planned.schedule.kinds and (
+                node in self.spare or any(slot >= 2 * self._stages for slot in slots)
+            )
+            slots = [
+                self.slot(Action("F" if node.origin.role == "forward" else "W" if delayed else "B", node.stage, 0))
+            ]
         elif node.origin.role == "update" and not joined_axis(node) and not self._reduces(node):
             slots = [_AFTER]
         if not slots:
@@ -82,7 +109,7 @@ class Timing:
                 self.before.append(node)
             return
 
-        slot = max(slots)
+        slot = self._latest(slots)
         if node.stage is None and node not in self.critical and (node in self.ordered or not self._at_home(node, slot)):
             slot = _AFTER
         self._slots[node] = slot
@@ -98,7 +125,7 @@ class Timing:
         """Whether the rank that runs the slot is the one that holds the node's results."""
         if slot == _AFTER or self._planned.axis is None:
             return slot != _AFTER
-        owner = self._planned.problem.owners[min(slot, 2 * self._stages - 1 - slot)]
+        owner = self._planned.problem.owners[self._stage(slot)]
         return node.outputs[0].layout[self._planned.axis] == owner[self._planned.axis]
 
     def _count(self, node: Node) -> None:
@@ -120,7 +147,8 @@ class Timing:
             return
         if move_of(node) == "all_gather" and node.inputs[0] in weights:
             self.gathered_leaves.add(node)
-            self.transient.add(node)
+            if not self._planned.gathered_once.issuperset(node.args[2]):
+                self.transient.add(node)
         view = isinstance(node.op, Primitive) and node.op.view
         if any(
             value.node in self.transient and (view or value.numel <= node.outputs[0].numel) for value in node.inputs

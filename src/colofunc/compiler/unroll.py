@@ -145,7 +145,7 @@ class _Unrolling:
 
 def _events(planned: Planned) -> Iterator[tuple[Action, bool]]:
     """The start of each action and the sending of its results, in the one order that all ranks share."""
-    times = timeline(planned.schedule)
+    times = timeline(planned.schedule, planned.costs)
     events = [(start, 1, action) for action, (start, _) in times.items()]
     events += [(end, 0, action) for action, (_, end) in times.items()]
     return ((action, not starts) for _, starts, action in sorted(events))

@@ -13,6 +13,11 @@ def flops(node: Node) -> int:
     name, out = name_of(node.op), node.outputs[0]
     if name in ("mm", "bmm"):
         return 2 * out.numel * node.inputs[0].shape[-1]
+    if name == "convolution_backward":
+        positions = node.arg("input" if node.arg("transposed") else "grad_output")
+        return 2 * positions.numel * math.prod(node.arg("weight").shape[1:]) * sum(node.arg("output_mask")[:2])
+    if name == "colofunc::attention_backward":
+        return 10 * node.inputs[0].numel * node.args[4].shape[2]
     if name == "convolution":
         positions = node.inputs[0] if node.arg("transposed") else out
         return 2 * positions.numel * math.prod(node.inputs[1].shape[1:])

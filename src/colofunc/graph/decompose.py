@@ -252,6 +252,16 @@ def _log_softmax_backward(out: Tensor, grad_output: Tensor, output: Tensor, dim:
     return tracer.apply(ops.LOGIT_GRADIENT, log_probs, grad, target, ignore, out=torch.empty_like(output))
 
 
+@_defines("convolution_backward")
+def _convolution_backward(out: Any, output_mask: list[bool], **named: Any) -> Any:
+    """The input's gradient apart from the weights', which a schedule may put off."""
+    if not output_mask[0] or not any(output_mask[1:]):
+        return NotImplemented
+    masks = [True, False, False], [False, *output_mask[1:]]
+    first, second = (aten.convolution_backward(*named.values(), mask) for mask in masks)
+    return first[0], *second[1:]
+
+
 def _channels(x: Tensor) -> tuple[Tensor, list[int], Callable[[Tensor], Tensor]]:
     dims, wide = [0, *range(2, x.dim())], x.to(torch.promote_types(x.dtype, torch.float32))
     return wide, dims, lambda stat: stat.reshape(-1, *[1] * (x.dim() - 2))

@@ -35,6 +35,7 @@ class Stages:
     axis: str
     of: dict[Node, int]  # for each node of `Plan.work`
     schedule: Any  # a `Schedule`, from the floor beside this one
+    costs: Any  # and the `Costs` of its actions
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Plan:
     rest: list[Leaf]
     time: list[TimeAxis] = field(default_factory=list)  # the slowest first
     scattered_early: set[str] = field(default_factory=set)  # axes that reduce gradients after each microbatch
+    gathered_once: set[str] = field(default_factory=set)  # axes whose gathers of params last for the whole step
     stages: Stages | None = None
     attention: str | None = None  # how it runs on a split sequence
 

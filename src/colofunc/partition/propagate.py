@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from colofunc.core.errors import Error
-from colofunc.core.layout import REPLICATED, Layout, Owned, Partial, Placement, Split, Varying, holders, owned
+from colofunc.core.layout import REPLICATED, Layout, Partial, Placement, Split, Varying, holders, owned
 from colofunc.core.spec import axes_of, layout_of
 from colofunc.graph import decompose, ops
 from colofunc.graph.ir import Graph, Node, Value, name_of, named_arguments, replace_values
@@ -58,6 +58,7 @@ class Propagation:
         # Autograd adds a value's gradients one by one. A whole one among pending ones must not make each be reduced.
         sums = [node for node in problem.graph.nodes if node.origin.role == "backward" and name_of(node.op) == "add"]
         self._terms = {value for node in sums for value in node.inputs}
+        self._stages: dict[Value, int] = {}  # in which each value is made
         self._fed = set(problem.batch)
         self._batch_axes = {axis for value in problem.batch for axis in problem.fixed[value]}
         for node in problem.graph.nodes:
@@ -91,6 +92,9 @@ class Propagation:
         if node.origin.role == "forward" and len(inputs) > 1:
             for value, before, after in zip(inputs, have, layouts):
                 self._moved[node.origin.step, _viewed(value)] = {a for a in before.splits() if before[a] != after[a]}
+        earlier = [self._stages[value] for value in inputs if value in self._stages]
+        if earlier or stage is not None:
+            self._stages.update(dict.fromkeys(node.outputs, min(earlier) if stage is None else stage))
         self.layouts.update(zip(node.outputs, layouts[len(inputs) :]))
         if not self._fed.isdisjoint(inputs):
             self._fed.update(node.outputs)
@@ -188,8 +192,8 @@ class Propagation:
                 continue
             if axis in self.space.time:
                 # Accumulating at once is cheapest, unless a gradient must first reach its reduce-scatter.
-                owners = {tuple(item for item in layout.items if isinstance(item[1], Owned)) for layout in have}
-                wanted = self.space.scattered_early and node.origin.role == "backward" and len(owners) == 1
+                stages = {self._stages.get(value) for value in self.inputs(node)}
+                wanted = self.space.scattered_early and node.origin.role == "backward" and len(stages) == 1
                 possible = bool(wanted) and len(pending) == len(found)
             elif pending:
                 possible = None not in terms or all(node.inputs[index].numel == 1 for index in group)

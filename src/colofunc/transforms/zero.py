@@ -17,6 +17,7 @@ _UNEVEN = 1.03  # the most that a rank's share may exceed the mean for an earlie
 class Zero(Transform):
     axis: str
     stage: int
+    keep: str
 
     def order(self) -> tuple[str, ...]:
         return (*super().order(), str(-self.stage), self.axis)
@@ -29,7 +30,9 @@ class Zero(Transform):
                 leaf.axes, leaf.by_default = {}, True
             if leaf.by_default:
                 leaf.axes = {axis: 0 for axis in plan.sizes if axis == self.axis or axis in (leaf.axes or ())}
-        if self.stage >= 2:
+        if self.keep == "step":
+            plan.gathered_once.add(self.axis)
+        elif self.stage >= 2:
             plan.scattered_early.add(self.axis)
         for leaf in plan.params:
             if self.axis in (leaf.axes or ()):
@@ -49,16 +52,22 @@ class Zero(Transform):
         )
 
 
-def zero(fn: Function | None = None, *, axis: str = "dp", stage: int = 3) -> Any:
+def zero(fn: Function | None = None, *, axis: str = "dp", stage: int = 3, keep: str = "action") -> Any:
     """The same function, with its optimizer state (stage 1), gradients too (2) and params too (3) split over `axis`.
 
     >>> @zero(axis="dp", stage=3)
     ... def loss(params, batch): ...
 
     It splits the batch's first dim over `axis` as well, unless `shard` lays the batch out.
+
+    `keep` says how long whole weights and gradients live. With "action", weights are gathered for each forward and
+    backward pass, and each microbatch's gradients are reduced at once. With "step", each happens once a step: less
+    traffic, and more memory.
     """
     if isinstance(stage, bool) or stage not in (1, 2, 3):
         raise Error(f"zero(): stage must be 1, 2 or 3, not {stage!r}. Stage 0 is shard(batch=P({axis!r})).")
     if not isinstance(axis, str):
         raise Error(f"zero(): axis must be one axis's name, not {axis!r}. Stack one zero for each axis.")
-    return apply("zero()", Zero(axis, stage), fn)
+    if keep not in ("action", "step"):
+        raise Error(f"zero(): keep must be 'action' or 'step', not {keep!r}.")
+    return apply("zero()", Zero(axis, stage, keep), fn)

@@ -9,8 +9,8 @@ from colofunc.core.mesh import check_axis
 from colofunc.graph import trace
 from colofunc.graph.microbatch import TimeAxis, mean_over_chunks
 from colofunc.graph.transform import Plan, Stages, Transform
-from colofunc.schedules.named import resolve
-from colofunc.transforms.pipeline.cut import cut
+from colofunc.schedules.named import ScheduleLike, resolve, validate
+from colofunc.transforms.pipeline.cut import costs_of, cut
 
 Anything = TypeVar("Anything")
 
@@ -19,7 +19,8 @@ Anything = TypeVar("Anything")
 class Pipeline(Transform):
     axis: str
     microbatches: int
-    schedule: str
+    schedule: ScheduleLike
+    chunks: int | None
     per_microbatch: bool
 
     @property
@@ -39,8 +40,12 @@ class Pipeline(Transform):
                 raise Error(
                     f"pipeline(): {leaf.path} is split over {self.axis!r}, which the stages need for themselves."
                 )
-        schedule = resolve(self.schedule, ranks, self.microbatches)
-        plan.stages = Stages(self.axis, cut(plan, self.axis, schedule.placement), schedule)
+        placement = resolve(self.schedule, ranks, self.microbatches, self.chunks).placement
+        stages = cut(plan, self.axis, placement)
+        costs = costs_of(plan, stages, len(placement))
+        plan.stages = Stages(
+            self.axis, stages, resolve(self.schedule, ranks, self.microbatches, self.chunks, costs), costs
+        )
 
 
 def pipeline(
@@ -48,21 +53,23 @@ def pipeline(
     *,
     axis: str = "pp",
     microbatches: int,
-    schedule: str = "1f1b",
+    schedule: ScheduleLike = "1f1b",
+    chunks: int | None = None,
     per_microbatch: bool = False,
 ) -> Any:
-    """The same function, cut into a stage for each rank of `axis`, each of which holds only its own params.
+    """The same function, cut into stages over the ranks of `axis`, each of which holds only its stages' params.
 
     >>> @pipeline(axis="pp", microbatches=8, schedule="1f1b")
     ... def loss(params, batch): ...
 
     The cuts balance the stages' costs. They fall among the function's `stage_boundary` marks, if it has any.
-    `schedule` is "1f1b" or "gpipe". `per_microbatch` is as in `accumulate`.
+    `schedule` is a name from `cf.schedules`, a `Schedule`, or a function that builds one. `chunks` is the number of
+    stages on each rank, for the schedules that leave it open. `per_microbatch` is as in `accumulate`.
     """
     check_count("pipeline()", "microbatches", microbatches)
-    if schedule not in (names := ["gpipe", "1f1b"]):
-        raise Error(f"pipeline(): there is no schedule {schedule!r}. Choose one of {names}.")
-    return apply("pipeline()", Pipeline(axis, microbatches, schedule, per_microbatch), fn)
+    check_count("pipeline()", "chunks", 1 if chunks is None else chunks)
+    validate(schedule)
+    return apply("pipeline()", Pipeline(axis, microbatches, schedule, chunks, per_microbatch), fn)
 
 
 def stage_boundary(x: Anything) -> Anything:

@@ -1,25 +1,30 @@
 """Cuts the forward pass, in the order that it was traced, into stages of like cost that few bytes cross."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy
 
-from colofunc.core.errors import Error
+from colofunc.core.errors import Error, listing
 from colofunc.core.layout import Owned
+from colofunc.graph import microbatch, ops
 from colofunc.graph.cost import PER_BYTE_SENT, cost, flops
 from colofunc.graph.ir import Node, Value
 from colofunc.graph.transform import Leaf, Plan
+from colofunc.schedules import Costs
 
 _MOST_PLACES = 2048  # that are weighed against each other; the search is quadratic in them
+_STACKED = 0.25  # the share of the params that may be in stacked leaves, which all their stages then hold
 _MISPLACED = 1e6  # the price of reading a weight that is already on another rank, against 1 for the whole function
 
 
 def cut(plan: Plan, axis: str, ranks: Sequence[int]) -> dict[Node, int]:
     """The stage of each node of `plan.work()`. `ranks` has the rank of each stage."""
     nodes = plan.work()
-    if len(ranks) == 1:
+    if len(set(ranks)) == 1:
         return dict.fromkeys(nodes, 0)
+    _refuse_stacked_layers(plan)
     weights, crossing = _weights_read(plan, nodes), _bytes_crossing(nodes)
     places = [0, *_places(nodes, weights, crossing, len(ranks)), len(nodes)]
 
@@ -40,6 +45,38 @@ def cut(plan: Plan, axis: str, ranks: Sequence[int]) -> dict[Node, int]:
         ends.append(choice[ends[-1]])
     bounds = itertools.pairwise(places[end] for end in reversed(ends))
     return {node: stage for stage, (start, stop) in enumerate(bounds) for node in nodes[start:stop]}
+
+
+def costs_of(plan: Plan, stages: dict[Node, int], count: int) -> Costs:
+    """An op's backward pass repeats its work once for its activations, and a matmul once more for its weights."""
+    nodes = list(stages)
+    forward, input_grad, weight_grad, link = ([0.0] * count for _ in range(4))
+    for node, weights, crossing in zip(nodes, _weights_read(plan, nodes), _bytes_crossing(nodes)[1:]):
+        stage = stages[node]
+        forward[stage] += cost(node)
+        input_grad[stage] += cost(node) * (2 if flops(node) and not weights else 1)
+        weight_grad[stage] += flops(node) if weights else 0
+        link[stage] = PER_BYTE_SENT * float(crossing)
+    return Costs(forward, input_grad, weight_grad, link)
+
+
+def _refuse_stacked_layers(plan: Plan) -> None:
+    """Every stage would hold, and reduce, the whole of a leaf from which each takes its own layers."""
+    layers: dict[Value, set[int]] = defaultdict(set)
+    leaves = {leaf.value: leaf for leaf in plan.params}
+    sources = {value: value for value in leaves}
+    for node in plan.graph.nodes:
+        if node.inputs and node.inputs[0] in sources and node.op in (ops.SLICE, ops.CAST, microbatch.VARY):
+            source = sources[node.outputs[0]] = sources[node.inputs[0]]
+            if node.op is ops.SLICE and node.args[1] == 0 and node.outputs[0].shape[0] == 1:
+                layers[source].add(node.args[2])
+    stacked = [value for value, taken in layers.items() if len(taken) > 1 and len(value.shape) > 2]
+    if sum(value.bytes for value in stacked) > _STACKED * sum(value.bytes for value in leaves):
+        raise Error(
+            f"pipeline(): these leaves stack several layers, but a stage owns whole leaves:"
+            f"{listing(f'{leaves[value].path}  {value}' for value in stacked)}"
+            "Give each layer leaves of its own, as list(leaf.unbind()) does."
+        )
 
 
 def _elsewhere(leaf: Leaf, axis: str, rank: int) -> bool:
