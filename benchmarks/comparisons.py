@@ -27,11 +27,11 @@ def tensor_parallel(workload: Workload, loss: Loss) -> Loss:
     return cf.shard(loss, params=workload.tp_specs)
 
 
-def pipeline(workload: Workload, loss: Loss) -> Loss:
-    return cf.pipeline(loss, axis="pp", microbatches=workload.microbatches, schedule="1f1b")
+def pipeline(workload: Workload, loss: Loss, *, schedule: str = "1f1b") -> Loss:
+    return cf.pipeline(loss, axis="pp", microbatches=workload.microbatches, schedule=schedule)
 
 
-BY_AXIS = {"dp": data_parallel, "tp": tensor_parallel, "pp": pipeline}
+BY_AXIS: dict[str, Callable[[Workload, Loss], Loss]] = {"dp": data_parallel, "tp": tensor_parallel, "pp": pipeline}
 
 
 def on_axis(axis: str, transform: Callable[[Workload, Loss], Loss]) -> Contender:
@@ -71,7 +71,12 @@ COMPARISONS: dict[str, dict[str, Contender]] = {
     "zero2": {**_ZERO_PEERS, OURS: on_axis("dp", partial(zero, stage=2))},
     "zero3": {"FSDP2": peers.fsdp2, OURS: on_axis("dp", partial(zero, stage=3))},
     "tp": {"DTensor": peers.dtensor, OURS: on_axis("tp", tensor_parallel)},
-    "pp": {"Schedule1F1B": peers.pipelining, OURS: on_axis("pp", pipeline)},
+    "pp": {"Schedule1F1B": peers.one_f_one_b, OURS: on_axis("pp", pipeline)},
+    "zb": {
+        "Schedule1F1B": peers.one_f_one_b,
+        "ScheduleZBV": peers.zero_bubble_v,
+        OURS: on_axis("pp", partial(pipeline, schedule="zb-v")),
+    },
     "mesh": {"DDP": peers.ddp, "FSDP2": peers.fsdp2, OURS: on_mesh},
 }
 

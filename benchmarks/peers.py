@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleZBVZeroBubble
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -90,23 +90,32 @@ def dtensor(workload: Workload, mesh: cf.Mesh) -> Step:
     return _train(module, _adamw(module, workload), list(workload.batches))
 
 
-def pipelining(workload: Workload, mesh: cf.Mesh) -> Step:
-    if workload.stages is None:
-        raise NotApplicable("it needs the workload's stages")
+def one_f_one_b(workload: Workload, mesh: cf.Mesh) -> Step:
     if workload.microbatches < mesh.size:
         raise NotApplicable(f"Schedule1F1B needs at least {mesh.size} microbatches for {mesh.size} stages")
+    return _pipelined(workload, mesh, [cf.rank()], lambda stages, **rest: Schedule1F1B(stages[0], **rest))
+
+
+def zero_bubble_v(workload: Workload, mesh: cf.Mesh) -> Step:
+    return _pipelined(workload, mesh, [cf.rank(), 2 * mesh.size - 1 - cf.rank()], ScheduleZBVZeroBubble)
+
+
+def _pipelined(workload: Workload, mesh: cf.Mesh, own: list[int], kind: Callable[..., Any]) -> Step:
+    if workload.stages is None:
+        raise NotApplicable("it needs the workload's stages")
     workload.check_divisible(workload.microbatches, "microbatches")
-    module = workload.stages.module(cf.rank(), mesh.size).to(mesh.device)
-    stage = PipelineStage(module, cf.rank(), mesh.size, mesh.device)
-    schedule = Schedule1F1B(stage, workload.microbatches, loss_fn=workload.stages.loss)
-    optimizer = _adamw(module, workload)
+    count = len(own) * mesh.size
+    modules = nn.ModuleList(workload.stages.module(index, count) for index in own).to(mesh.device)
+    stages = [PipelineStage(module, index, count, mesh.device) for module, index in zip(modules, own)]
+    schedule = kind(stages, n_microbatches=workload.microbatches, loss_fn=workload.stages.loss)
+    optimizer = _adamw(modules, workload)
     batches = [workload.stages.split(batch) for batch in workload.batches]
 
     def step(index: int) -> Tensor | None:
         inputs, target = batches[index]
         losses: list[Tensor] = []
-        last: dict[str, Any] = {"target": target, "losses": losses} if stage.is_last else {}
-        schedule.step(*([inputs] if stage.is_first else []), **last, return_outputs=False)
+        last: dict[str, Any] = {"target": target, "losses": losses} if stages[-1].is_last else {}
+        schedule.step(*([inputs] if stages[0].is_first else []), **last, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
         return torch.stack(losses).detach().mean() if losses else None

@@ -106,7 +106,7 @@ def test_stages_are_balanced_with_the_head_counted():
     assert gpt.balance(medium, 4) == [[0, 1], [2, 3], [4, 5], []]
 
 
-@pytest.mark.parametrize("comparison", ["dp", "zero1", "zero2", "zero3", "tp", "pp"])
+@pytest.mark.parametrize("comparison", ["dp", "zero1", "zero2", "zero3", "tp", "pp", "zb"])
 def test_colofunc_agrees_with_its_peers_and_every_figure_is_reported(comparison, tmp_path, capsys):
     contenders = benchmarked(tmp_path, "tiny_gpt", "--compare", comparison)[comparison]
     assert contenders["colofunc"]["losses"] == one_device_losses("tiny_gpt", WARM_UP + 2)
