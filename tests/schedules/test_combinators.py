@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 
 import colofunc as cf
@@ -28,6 +29,11 @@ def test_a_schedule_is_a_value():
     assert {schedule, pickle.loads(pickle.dumps(schedule)), eval(repr(schedule))} == {place([0], 1)}
     with pytest.raises(AttributeError):
         schedule.rows = ()
+
+
+def test_numpy_integers_count():
+    assert repr(Schedule([[("F", np.int64(0), np.int32(0))]])) == repr(place([0], 1).only("F"))
+    assert alternate(place(np.arange(2), 3), np.array([1, 0]).__getitem__) == build("1f1b", ranks=2, microbatches=3)
 
 
 def test_only_and_repeated():

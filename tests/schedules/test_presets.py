@@ -62,7 +62,7 @@ def test_forward_only_fills_the_pipe_once(chunks):
 
 
 def test_published_bubble_rates():
-    """The first setting of the Zero Bubble paper (Qi et al., 2024)."""
+    """The first setting of the Zero Bubble paper."""
     costs = {"forward": 18.522, "input_grad": 18.086, "weight_grad": 9.337, "link": 0.601}
     found = [round(simulate(name, ranks=8, microbatches=24, **costs).bubble, 4) for name in ("1f1b", "zb-h1", "zb-h2")]
     assert found == [0.2431, 0.1585, 0.1083]

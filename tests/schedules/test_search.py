@@ -5,7 +5,7 @@ import pytest
 from colofunc.schedules import Costs, build, simulate
 from colofunc.schedules.search import search
 
-# Two settings of the Zero Bubble paper (Qi et al., 2024): counts and times, the width and heads that give its memory
+# Two settings of the Zero Bubble paper: counts and times, the width and heads that give its memory
 # model, and its bubble rates when searching under caps of p and 2p.
 PAPER = [
     ((8, 24, 18.522, 18.086, 9.337, 0.601), (2304, 24), (0.1585, 0.0433)),

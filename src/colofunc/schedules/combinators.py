@@ -8,7 +8,7 @@ from colofunc.core.errors import Error, check_count
 from colofunc.schedules.checker import global_order
 from colofunc.schedules.costs import Costs, by_stage, check_costs, peaks, unit_costs
 from colofunc.schedules.gaps import DRIFT, fill
-from colofunc.schedules.schedule import Action, Schedule, check_schedule
+from colofunc.schedules.schedule import Action, Schedule, check_schedule, is_index
 
 Turn = str | tuple[str, int]  # a kind, or a kind and one of the rank's chunks
 
@@ -24,7 +24,7 @@ def place(placement: Iterable[int], microbatches: int) -> Schedule:
     """
     check_count("place()", "microbatches", microbatches)
     ranks = list(placement) if isinstance(placement, Iterable) else []
-    if not ranks or any(type(rank) is not int for rank in ranks) or set(ranks) != set(range(max(ranks) + 1)):
+    if not ranks or not all(map(is_index, ranks)) or set(ranks) != set(range(max(ranks) + 1)):
         raise Error(f"place() takes the rank of each stage, with no rank left out, as in [0, 1, 0], not {placement!r}.")
     chunks = [[stage for stage, owner in enumerate(ranks) if owner == rank] for rank in range(max(ranks) + 1)]
     return Schedule(
@@ -146,9 +146,9 @@ def fill_gaps(schedule: Schedule, costs: Costs | None = None) -> Schedule:
 
 
 def _whole(caller: str, name: str, count: Any, rank: int) -> int:
-    if type(count) is not int or count < 0:
+    if not is_index(count):
         raise Error(f"{caller}: {name} must be a whole number, 0 or more, but for rank {rank} it is {count!r}.")
-    return count
+    return int(count)
 
 
 def _check_backward(caller: str, schedule: Schedule) -> None:

@@ -7,7 +7,7 @@ from colofunc.schedules.schedule import Action, Schedule
 from colofunc.schedules.timeline import Times, timeline
 
 _COLUMNS = 110  # of text, before time continues in a new block
-_WIDEST, _UNIT, _ROW, _LEFT, _EDGE = 1000, 24, 24, 56, 8  # pixels
+_WIDEST, _UNIT, _ROW, _LEFT, _EDGE = 1000, 28, 24, 56, 8  # pixels
 _FILLS = {"F": ("#b5d4f4", "#2a6cb0"), "B": ("#fbd0a0", "#b85c0c"), "W": ("#bfe3bd", "#36803f")}  # even, odd chunks
 
 
@@ -46,7 +46,8 @@ def svg(schedule: Schedule, times: Times | None = None, caption: str = "") -> st
     except Error as error:
         return _picture(640, 20 * len(lines := str(error).splitlines()) + _EDGE, _lines(lines))
     chunks, makespan = _chunks(schedule), max(end for _, end in times.values())
-    scale = min(_UNIT / _short_time(times), (_WIDEST - _LEFT - _EDGE) / (makespan or 1))
+    unit = _UNIT / 2 if any(chunks) else _UNIT  # so that schedules of one and two chunks share a scale
+    scale = min(unit / _short_time(times), (_WIDEST - _LEFT - _EDGE) / (makespan or 1))
     parts = []
     for rank, row in enumerate(schedule.rows):
         top = _EDGE + rank * _ROW
@@ -81,7 +82,7 @@ def _short_time(times: Times) -> float:
 
 def _action(action: Action, left: float, top: int, width: float, dark: int) -> str:
     parts = [f"<title>{action}</title>", _box(left, top, width, _FILLS[action.kind][dark])]
-    if width >= 7 * len(number := str(action.microbatch)) + 1:
+    if width >= 6.5 * len(number := str(action.microbatch)):
         parts.append(_label(left + width / 2, top, number, "middle", "#fff" if dark else "#222"))
     return f"<g>{''.join(parts)}</g>"
 

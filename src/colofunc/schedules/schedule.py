@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 from colofunc.core.errors import Error, check_count, listing
@@ -71,6 +72,8 @@ class Schedule:
         kept = set(kinds)
         if kept not in ({"F"}, {"F", "B"}, {"F", "B", "W"}):
             raise Error(f"Schedule.only() takes 'F', 'FB' or 'FBW', not {kinds!r}: each kind needs those before it.")
+        if kept.issuperset(self.kinds):
+            return self
         return Schedule([action for action in row if action.kind in kept] for row in self.rows)
 
     def repeated(self, times: int) -> "Schedule":
@@ -98,8 +101,15 @@ def check_schedule(caller: str, schedule: Any) -> None:
         raise Error(f"{caller} takes a Schedule, not {schedule!r}. Make one with cf.schedules.build() or place().")
 
 
+def is_index(value: Any) -> bool:
+    """Whether it is a whole number, 0 or more. NumPy's count too."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
 def _action(given: Any) -> Action:
-    kind, stage, microbatch = given if isinstance(given, tuple | list) and len(given) == 3 else (None, None, None)
-    if kind not in KINDS or type(stage) is not int or type(microbatch) is not int or stage < 0 or microbatch < 0:
-        raise Error(f"Schedule(): an action is ('F', 'B' or 'W', stage, microbatch), counted from 0, not {given!r}.")
-    return given if type(given) is Action else Action(kind, stage, microbatch)
+    if type(given) is Action and type(given.stage) is type(given.microbatch) is int:  # the bulk, so it goes quickly
+        if given.kind in KINDS and given.stage >= 0 and given.microbatch >= 0:
+            return given
+    elif isinstance(given, tuple | list) and len(given) == 3 and given[0] in KINDS and all(map(is_index, given[1:])):
+        return Action(given[0], int(given[1]), int(given[2]))
+    raise Error(f"Schedule(): an action is ('F', 'B' or 'W', stage, microbatch), counted from 0, not {given!r}.")

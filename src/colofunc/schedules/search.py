@@ -80,7 +80,7 @@ def _ladder(costs: StageCosts, microbatches: int, slots: int) -> Iterator[list[A
 
     loads = dict.fromkeys(costs.placement, 0.0)
     for stage, rank in enumerate(costs.placement):
-        loads[rank] += sum(times[stage] for times in time.values())
+        loads[rank] += time["F"][stage] + time["B"][stage] + time["W"][stage]
     busiest = max(loads.values()) or 1.0
 
     short, fitting = busiest / 8, 2 * starts[-1] + busiest  # the latter has one microbatch in flight, so it fits
