@@ -113,7 +113,9 @@ class Timing:
         if node.stage is None and node not in self.critical and (node in self.ordered or not self._at_home(node, slot)):
             slot = _AFTER
         self._slots[node] = slot
-        if node in self.ordered:
+        if node in self.ordered and node in self.critical and self._planned.axis is None:
+            self.during[slot].append(node)  # the arguments came from a pipeline, but here all ranks run every action
+        elif node in self.ordered:
             (self.after if slot == _AFTER else self.sent[slot]).append(node)
         elif slot != _AFTER and (node.stage is not None or node not in self.critical or joined_axis(node)):
             self.during[slot].append(node)

@@ -61,7 +61,7 @@ class _Unrolling:
             return
         for node in self._timing.during[slot]:
             if self._due(node, indices):
-                self._need(self._run(node, indices))
+                self._need(self._run(node, indices), ordered=node in self._timing.ordered)
         for run in sent:  # made now, so that the messages themselves stand side by side
             for _, source in self._sources(run):
                 self._need(source)
