@@ -40,8 +40,10 @@ def _step_in_place(tensors: Sequence[Tensor], count: Tensor, rate: Tensor | floa
             rate = rate.float()
         b1, b2, eps, weight_decay = settings
         options = {"beta1": b1, "beta2": b2, "eps": eps, "weight_decay": weight_decay}
-        counts = [count.float()] * len(params)
-        compat.fused_adamw(params, grads, mus, nus, [], counts, lr=rate, amsgrad=False, maximize=False, **options)
+        # CUDA's kernel compares strides, which mean nothing in the empty piece of a rank that has no share.
+        if leaves := [leaf for leaf in zip(params, grads, mus, nus) if leaf[0].numel()]:
+            counts = [count.float()] * len(leaves)
+            compat.fused_adamw(*zip(*leaves), [], counts, lr=rate, amsgrad=False, maximize=False, **options)
     else:
         for index, leaf in enumerate(zip(params, grads, mus, nus)):
             update, mus[index], nus[index] = adamw(*leaf, count, rate, settings)
