@@ -18,6 +18,7 @@ Tensor = torch.Tensor
 
 class SgdState(NamedTuple):
     count: Tensor  # type: ignore[assignment]
+    velocity: Tree
 
 
 class AdamState(NamedTuple):
@@ -26,15 +27,27 @@ class AdamState(NamedTuple):
     nu: Tree
 
 
-def sgd(learning_rate: Rate) -> GradientTransformation:
-    """Plain gradient descent. The rate may be a function of the step."""
+def sgd(learning_rate: Rate, momentum: float | None = None, nesterov: bool = False) -> GradientTransformation:
+    """`torch.optim.SGD`. The rate may be a function of the step."""
     check_rate("sgd()", learning_rate)
+    check_range("sgd()", momentum=0 if momentum is None else momentum)
+    if nesterov and not momentum:
+        raise Error("sgd(): nesterov=True needs a momentum, such as momentum=0.9.")
+
+    def init(params: Tree) -> SgdState:
+        return SgdState(new_count(params), tree.tree_map(torch.zeros_like, params) if momentum else None)
+
+    def pushed(grads: Tree, velocity: Tree) -> Tree:
+        return tree.tree_map(lambda grad, old: torch.add(grad, old, alpha=momentum), grads, velocity)
 
     def update(grads: Tree, state: SgdState, params: Tree = None) -> tuple[Tree, SgdState]:
-        rate = -rate_at(learning_rate, state.count)
-        return tree.tree_map(lambda grad: grad * rate, grads), SgdState(state.count + 1)
+        rate, velocity = -rate_at(learning_rate, state.count), None
+        if momentum:
+            velocity = pushed(grads, state.velocity)
+            grads = pushed(grads, velocity) if nesterov else velocity
+        return tree.tree_map(lambda grad: (grad * rate).to(grad.dtype), grads), SgdState(state.count + 1, velocity)
 
-    return GradientTransformation(lambda params: SgdState(new_count(params)), update)
+    return GradientTransformation(init, update)
 
 
 def adamw(
