@@ -26,7 +26,7 @@ def agree(
     arguments: Mapping[str, str] | None = None,
     wholes: Mapping[str, torch.Tensor] | None = None,
 ) -> None:
-    """`plan` is a digest, or the error that this rank is about to raise. `wholes` must be equal on all ranks."""
+    """`plan` is a digest, or the error that this rank is about to raise. `wholes` of one name must be equal."""
     failure = f"{type(plan).__name__}: {plan}" if isinstance(plan, Exception) else None
     contents = {path: _fingerprint(tensor) for path, tensor in (wholes or {}).items()}
     reports = world.from_all((failure, None if failure else plan, dict(arguments or {}), contents))
@@ -35,7 +35,8 @@ def agree(
     for rank, report in enumerate(reports):
         if report[0]:
             raise Error(f"{caller}: rank {rank} could not make its plan. {report[0]}")
-    _, first_plan, first_arguments, first_contents = reports[0]
+    _, first_plan, first_arguments, _ = reports[0]
+    seen: dict[str, tuple[int, str]] = {}
     for rank, (_, its_plan, its_arguments, its_contents) in enumerate(reports):
         if its_plan != first_plan:
             paths = [
@@ -46,9 +47,9 @@ def agree(
                 f"{caller}: ranks 0 and {rank} made different plans{f' from:{listing(changes)}' if changes else '. '}"
                 "Every rank must run the same function, with the same transforms and arguments of the same shapes."
             )
-        if paths := [path for path in its_contents if its_contents[path] != first_contents.get(path)]:
+        if paths := [path for path, own in its_contents.items() if seen.setdefault(path, (rank, own))[1] != own]:
             raise Error(
-                f"{caller}: a plain tensor is the same whole value on every rank, but these differ between ranks 0 "
-                f"and {rank}:{listing(paths)}Seed all ranks alike, or pass each rank's own piece through "
-                "cf.place(..., local=True)."
+                f"{caller}: these tensors must be equal on ranks {seen[paths[0]][0]} and {rank}, and are not:"
+                f"{listing(paths)}Seed all ranks alike. Data that differs between ranks goes through "
+                "cf.place(..., local=True), with a P that splits it over every axis on which it differs."
             )

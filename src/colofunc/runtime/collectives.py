@@ -25,6 +25,8 @@ def start(
 ) -> Handle:
     """Begins the collective. `into` may give the buffers for a gather's results."""
     parts = call.parts
+    if any(part.dtype.is_complex for part in parts):  # a backend sends memory, and would miss a pending conjugation
+        tensors = [x.resolve_conj() for x in tensors]
     if call.kind == "all_reduce":
         return transport.all_reduce(tensors, call.op)
     if call.kind == "reduce_scatter":

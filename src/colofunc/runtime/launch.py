@@ -1,6 +1,8 @@
 """Starts local ranks, and ends all of them when one fails."""
 
 import contextlib
+import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -32,16 +34,29 @@ class RankTraceback(Exception):
     """The traceback that an exception had in its rank."""
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, types.CodeType):  # cloudpickle would drop its file's name, which errors and tracebacks show
+            return marshal.loads, (marshal.dumps(item),)
+        return super().reducer_override(item)
+
+
+def pickled(item: Any) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(item)
+    return buffer.getvalue()
+
+
 def launch(fn: Callable[..., Result], nprocs: int, *args: Any) -> list[Result]:
     """`[fn(*args) on each of nprocs local ranks]`.
 
-    `fn` may be a closure or a notebook's function. The first exception in any rank ends them all, and is raised here.
+    `fn` may be a closure or a notebook's function, and runs under the caller's default dtype.
+    The first exception in any rank ends them all, and is raised here.
     """
     check_count("launch()", "nprocs", nprocs)
     if dist.is_initialized() or "TORCHELASTIC_RUN_ID" in os.environ:
         raise Error("launch(): this process is already a rank of a job. Call the function directly.")
     try:
-        work = cloudpickle.dumps((fn, args))
+        work = pickled((fn, args, torch.get_default_dtype()))
     except (TypeError, pickle.PicklingError) as error:
         raise Error(f"launch(): cannot send the function to the ranks: {error}. Make that inside it.") from error
 
@@ -60,7 +75,8 @@ def launch(fn: Callable[..., Result], nprocs: int, *args: Any) -> list[Result]:
                 ranks[ours] = process
                 theirs.close()
             for pipe in ranks:
-                pipe.send_bytes(work)
+                with contextlib.suppress(ConnectionError):  # `_collect` says how that rank died
+                    pipe.send_bytes(work)
             results = _collect(ranks)
         except BaseException:
             for process in ranks.values():
@@ -141,7 +157,8 @@ def _run_rank(pipe: Connection, folder: str, environment: dict[str, str]) -> Non
     try:
         work = pipe.recv_bytes()
         world.start(dist.FileStore(os.path.join(folder, "store"), int(environment["WORLD_SIZE"])))
-        fn, args = pickle.loads(work)
+        fn, args, default_dtype = pickle.loads(work)
+        torch.set_default_dtype(default_dtype)
         payload = cloudpickle.dumps(fn(*args))
     except BaseException as error:
         trace = traceback.format_exc()

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_KNOWN = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
 _ALONE_BYTES = 1 << 18  # from this size on, a message of its own is cheaper than a copy into a shared one
 _CHUNK_BYTES = 1 << 20  # gloo moves a long message faster in pieces that the socket takes whole
 
@@ -37,6 +38,12 @@ def _parts(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     sizes = [shape.numel() for shape in shapes]
     parts = flat.split_with_sizes([*sizes, len(flat) - sum(sizes)])
     return [part if len(shape) == 1 else part.view(shape) for part, shape in zip(parts, shapes)]
+
+
+def _portable(x: Tensor) -> Tensor:
+    """A flat view of a dense tensor, as bytes if a backend may not know its dtype (int16, fp8, complex)."""
+    flat = x.as_strided((x.numel(),), (1,))
+    return flat if x.dtype in _KNOWN else flat.view(torch.uint8)
 
 
 def _shapes(tensors: Tensors) -> list[torch.Size]:
@@ -87,7 +94,8 @@ class Transport:
             for row, pieces in zip(rows, targets):
                 _copy_all(pieces, _parts(row, _shapes(pieces)))
 
-        return _then([compat.all_gather_single(rows.view(-1), rows[self.index], self.group, async_op=True)], unpack)
+        work = compat.all_gather_single(_portable(rows), _portable(rows[self.index]), self.group, async_op=True)
+        return _then([work], unpack)
 
     def reduce_scatter(self, pieces: Sequence[Tensors], op: str) -> Callable[[], list[Tensor]]:
         """Gives the reduction of every rank's `pieces[index]`."""
@@ -121,7 +129,7 @@ class Transport:
     def exchange(self, sends: Messages, receives: Messages) -> Callable[[], Any]:
         """Dense tensors to and from peers, in order for each pair. All of them progress together."""
         messages = [(dist.irecv, *item) for item in receives] + [(dist.isend, *item) for item in sends]
-        ops = [dist.P2POp(op, x, group=self.group, group_peer=peer) for op, peer, x in messages if x.numel()]
+        ops = [dist.P2POp(op, _portable(x), group=self.group, group_peer=peer) for op, peer, x in messages if x.numel()]
         return _then(dist.batch_isend_irecv(ops) if ops else [], lambda: messages)
 
     def _rows(self, pieces: Sequence[Tensors]) -> Tensor:

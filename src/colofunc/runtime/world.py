@@ -47,10 +47,10 @@ def take_cores(index: int, count: int) -> None:
 def start(store: dist.Store | None = None) -> None:
     """Starts the default process group from the variables that `torchrun` and `launch` set."""
     index, count = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if not torch.cuda.is_available():
-        take_cores(index, count)
-    elif index < torch.cuda.device_count():
+    if torch.cuda.is_available() and count <= torch.cuda.device_count():
         torch.cuda.set_device(index)
+    else:
+        take_cores(index, count)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout())
     atexit.register(stop)
