@@ -226,3 +226,20 @@ def live_bytes(program):
 
 def peak_bytes(program):
     return max(live_bytes(program))
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)), dtype=torch.float64)
+
+
+def mlp_params():
+    return {"up": normal(3, 5), "bias": normal(5), "down": normal(5, 2)}
+
+
+def mlp_batch(seed=0, rows=5):
+    return {"x": normal(rows, 3, seed=seed), "y": normal(rows, 2, seed=seed)}
+
+
+def mlp_loss(params, batch):
+    """For tests of the calls, which need a model only to be cheap."""
+    return ((batch["x"] @ params["up"] + params["bias"]).tanh() @ params["down"] - batch["y"]).square().mean()

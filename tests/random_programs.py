@@ -89,6 +89,7 @@ class Case:
         while not 1 < math.prod(self.sizes.values()) <= most_ranks:
             axes = self._random.sample(["dp", "dq", "tp", "pp"], self._random.randint(1, 3))
             self.sizes = {axis: self._random.choice([1, 2, 2, 2, 2, 3, 3, 4]) for axis in axes}
+        self.ranks = math.prod(self.sizes.values())
 
     def _pick_microbatches(self):
         self.chunks, self.chunking, self.exact = 1, [], False

@@ -7,6 +7,7 @@ Sizes and dtypes must match. Outputs hold poison until their rank waits, and not
 
 import contextlib
 import functools
+import inspect
 import math
 import pickle
 import threading
@@ -14,15 +15,16 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from unittest import mock
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
 import colofunc as cf
+from colofunc.api import placement
 from colofunc.api.runner import Runner
 from colofunc.core import compat
 from colofunc.runtime import transport as transports
 from colofunc.runtime import world
+from colofunc.runtime.launch import pickled
 
 _here = threading.local()
 _COMBINE = [(dist.ReduceOp.SUM, torch.add), (dist.ReduceOp.MAX, torch.maximum), (dist.ReduceOp.MIN, torch.minimum)]
@@ -82,6 +84,7 @@ class _Work:
 class _Group:
     job: "_Job"
     ranks: tuple
+    number: int = -1
 
     def message(self, kind, x, index):
         sending = kind == "send"
@@ -99,6 +102,7 @@ class _Job:
     def __init__(self, size, one_stream):
         self.size, self.one_stream = size, one_stream
         self.everyone = _Group(self, tuple(range(size)))
+        self.groups_made = [0] * size
         self.streams = [defaultdict(deque) for _ in range(size)]
         self.turn = threading.Condition()  # held by the one rank that is running
         self.running, self.blocked, self.unwaited, self.errors = set(range(size)), {}, set(), []
@@ -189,7 +193,8 @@ class _Job:
 
     def new_group(self, ranks, **_):
         self._on_host("new_group", tuple(ranks))
-        return _Group(self, tuple(ranks))
+        self.groups_made[_here.rank] += 1
+        return _Group(self, tuple(ranks), self.groups_made[_here.rank])
 
     def all_gather_object(self, items, item):
         items[:] = self._on_host("all_gather_object", (), item)
@@ -258,6 +263,7 @@ def _installed(job, transport, alike):
         ),
         mock.patch.object(transports, "transport_for", lambda device: transport),
         mock.patch.object(world, "_groups", _PerRank(job.size)),
+        mock.patch.object(placement, "_compared", _PerRank(job.size)),
         mock.patch.object(Runner, "compiled", compiled_for_rank),
     ):
         yield
@@ -285,7 +291,7 @@ def simulate(sizes, work, *args, transport=transports.Transport, alike=False):
     """
     mesh = cf.Mesh("cpu", **sizes)
     job, results = _Job(mesh.size, one_stream=transport is transports.Transport), [None] * mesh.size
-    sent = cloudpickle.dumps(functools.partial(work, mesh, *args))
+    sent = pickled(functools.partial(work, mesh, *args))
     threads = [threading.Thread(target=job.run, args=(rank, sent, results), daemon=True) for rank in range(mesh.size)]
     with _installed(job, transport, alike):
         for thread in threads:
@@ -297,3 +303,17 @@ def simulate(sizes, work, *args, transport=transports.Transport, alike=False):
     if job.unwaited:
         raise Violation(f"nobody waited for {[str(work.ops[0]) for work in job.unwaited]}")
     return results
+
+
+def on_ranks(**sizes):
+    """Decorates a test whose body takes the mesh first, and runs on every simulated rank."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**options):
+            simulate(sizes, lambda mesh: body(mesh, **options))
+
+        test.__signature__ = inspect.Signature([*inspect.signature(body).parameters.values()][1:])
+        return test
+
+    return decorate

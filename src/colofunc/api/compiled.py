@@ -1,5 +1,6 @@
 """A program as a function of tensors: it takes this rank's pieces of the arguments, and wraps the results."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,11 +78,13 @@ class Compiled:
 
     def _donate(self, tensors: Sequence[Any], inputs: list[Tensor | None]) -> None:
         """A buffer that another argument shares, or whose elements do, must survive: the program gets a copy."""
-        owners = [id(x.cell) if type(x) is Placed else id(x) for x in tensors]
-        shared = len(set(owners)) < len(owners)
+        # Placed tensors overlap only if they have one cell. A plain one may be a view of any other.
+        cells = Counter([id(x.cell) for x in tensors if type(x) is Placed])
+        plain = Counter([compat.storage_id(x) for x in tensors if type(x) is not Placed and isinstance(x, Tensor)])
         for index in self._donated:
             piece, tensor = inputs[index], tensors[index]
-            if piece is not None and (not piece.is_contiguous() or (shared and owners.count(owners[index]) > 1)):
+            own = cells[id(tensor.cell)] if type(tensor) is Placed else 0
+            if piece is not None and (not piece.is_contiguous() or own + plain.get(compat.storage_id(piece), 0) > 1):
                 inputs[index] = piece.clone(memory_format=torch.contiguous_format)
             if type(tensor) is Placed and index not in self._written:
                 tensor.cell.piece, tensor.cell.donated = None, True

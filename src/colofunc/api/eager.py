@@ -1,6 +1,7 @@
 """Plain torch on placed tensors: single ops, and calls of transformed functions with their gradients."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from colofunc.api.placement import unshard
 from colofunc.api.runner import Runner
 from colofunc.compiler.tracing import wrapped
 from colofunc.core import compat, tree
-from colofunc.core.errors import Error
+from colofunc.core.errors import Error, user_line
 from colofunc.graph.ir import name_of
 
 Tensor = torch.Tensor
@@ -23,6 +24,11 @@ _NEEDS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
+
+
+def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mutable: bool) -> Any:
+    make = functools.partial(forward_job, _call, (), (1, 2) if mutable else (), role="update")
+    return run(_ops, functools.partial(_keeping_arguments, make), (op, args, kwargs), {}, None)
 
 
 def _run_op(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -37,14 +43,19 @@ def _run_op(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         raise Error(f"{name_of(op)} would change the shape of a placed tensor in place. Use its out-of-place form.")
 
     mutable = compat.schema(op).is_mutable
-    make = functools.partial(forward_job, _call, (), (1, 2) if mutable else (), role="update")
-    result = run(_ops, functools.partial(_keeping_arguments, make), (op, args, kwargs), {}, None)
+    result = _run(op, args, kwargs, mutable)
     for x in tree.leaves(result) if op.is_view else ():
         if isinstance(x, Placed):
             x.writable = False
     if mutable and isinstance(result, Tensor):
         return kwargs.get("out", args[0])
     return result
+
+
+def _write(x: Placed, index: Any, value: Any) -> None:
+    if torch.is_grad_enabled() and (x.requires_grad or getattr(value, "requires_grad", False)):
+        raise Error(f"A write to part of {x!r} has no gradient. Use torch.where, or write under torch.no_grad().")
+    _run(operator.setitem, (x, index, value), {}, mutable=True)
 
 
 def _keeping_arguments(make: Any, *args: Any) -> Any:
@@ -60,6 +71,7 @@ class _Invocation:
         self.fn, self.seed = fn, kwargs.pop("seed", None)
         self.leaves, self.structure = tree.flatten((args, kwargs))
         self.params = sum(isinstance(leaf, Tensor) for leaf in tree.leaves(args[:1]))
+        self.recorded = torch.is_grad_enabled()
         self.result: tree.Tree = None
 
     def arguments(self, tensors: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -74,6 +86,30 @@ def _pulled(fn: Any, *args: Any, colofunc_cotangents: Any, **kwargs: Any) -> Ten
     outputs = [x for x in tree.leaves(fn(*args, **kwargs)) if isinstance(x, Tensor)]
     terms = [(x * weight).sum() for x, weight in zip(outputs, colofunc_cotangents) if weight is not None]
     return functools.reduce(torch.add, terms)
+
+
+class _NoLostGradients(torch.overrides.TorchFunctionMode):
+    """A closed-over tensor is a constant of the trace, so the gradient that its owner expects would be zero."""
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = fn(*args, **(kwargs or {}))
+        if (
+            torch.is_grad_enabled()
+            and fn is not Tensor.detach
+            and any(isinstance(x, Tensor) for x in tree.leaves(result))
+        ):
+            for x in tree.leaves((args, kwargs)):
+                if isinstance(x, Tensor) and x.requires_grad and not isinstance(compat.unwrapped(x), compat.FakeTensor):
+                    raise Error(
+                        f"{user_line()} uses a closed-over tensor that requires a gradient. On placed tensors only "
+                        "the first argument has one. Move the tensor into it, or detach it."
+                    )
+        return result
+
+
+def _guarded(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _NoLostGradients():
+        return fn(*args, **kwargs)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -106,8 +142,11 @@ class _Pullback(_FirstOrderOnly):
 class _Forward(_FirstOrderOnly):
     @staticmethod
     def forward(invocation: _Invocation, *tensors: Tensor) -> tuple[Tensor, ...]:
-        make = functools.partial(forward_job, invocation.fn.__wrapped__, invocation.fn.transforms, ())
-        result = run(invocation.runner("forward"), make, *invocation.arguments(tensors), invocation.seed)
+        fn, name = invocation.fn.__wrapped__, "forward"
+        if invocation.recorded:
+            fn, name = functools.partial(_guarded, fn), "recorded forward"
+        make = functools.partial(forward_job, fn, invocation.fn.transforms, ())
+        result = run(invocation.runner(name), make, *invocation.arguments(tensors), invocation.seed)
         outputs = [x for x in tree.leaves(result) if isinstance(x, Tensor)]
         invocation.result = tree.map_tensors(lambda _: torch.empty(0), result)
         return tuple(outputs)
@@ -138,4 +177,5 @@ def _run_placed(fn: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 Placed.run_op = staticmethod(_run_op)
+Placed.write = _write
 Transformed.run_placed = staticmethod(_run_placed)

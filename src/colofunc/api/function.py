@@ -52,6 +52,8 @@ def opened(caller: str, fn: Function) -> tuple[Function, tuple[Transform, ...]]:
     """The plain function, and its transforms."""
     if isinstance(fn, Transformed):
         return fn.__wrapped__, fn.transforms
+    if isinstance(fn, functools.partial) and isinstance(fn.func, Transformed) and not fn.args:
+        return functools.partial(fn.func.__wrapped__, **fn.keywords), fn.func.transforms
     if not callable(fn):
         raise Error(f"{caller}: the first argument must be a function, not {fn!r}. Options are keywords.")
     return fn, ()

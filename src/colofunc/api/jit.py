@@ -65,7 +65,8 @@ def forward_job(
     job = start_job(traced, call, transforms, mesh)
     replaced = {}
     for argument, form in zip(traced.arguments, call.forms):
-        if argument.position in donated:
+        # A plain tensor cannot be marked as gone, so it is taken only if it is then given its new value.
+        if argument.position in donated and (form.mesh or argument.changed):
             job.donated[argument.stored] = None
             if argument.changed:
                 replaced[argument.changed] = job.lay(argument.changed, form.layout or REPLICATED)
@@ -107,7 +108,7 @@ def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequenc
     tensor(8.)
 
     Arguments are left as they were, but for those in `donate_argnums`: a write to one reaches the caller's tensor,
-    and the memory of the others is reused. A function that draws random numbers needs `seed=` in the call.
+    and the memory of placed ones is reused. A function that draws random numbers needs `seed=` in the call.
     """
     donated = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)
     plain, transforms = opened("jit()", fn)

@@ -60,6 +60,7 @@ class Placed(Tensor):
     cell: Cell
     writable: bool = True  # False for the result of a view op, which is a copy here
     run_op: ClassVar[Callable[..., Any]]  # set by `api.eager`, which needs the runners that need this class
+    write: ClassVar[Callable[..., None]]  # likewise
 
     __torch_function__ = compat.no_torch_function
 
@@ -82,6 +83,20 @@ class Placed(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placed({self.form} on {self.form.mesh}{', donated' if self.cell.donated else ''})"
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.write(index, value)  # torch's own would write to a view, which is a copy here
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch's own would swap the wrapper's storage, which holds nothing."""
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise Error(f"The data of {self!r} cannot become {describe(value.dtype, value.shape)}. Place a new tensor.")
+        self.detach().copy_(value.detach())
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)

@@ -1,7 +1,7 @@
 """`place`, `unshard` and `local`: into a layout and out of one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +20,12 @@ from colofunc.core.spec import Axes, Specs, assign, layout_of
 from colofunc.core.tree import Tree
 from colofunc.graph.ir import Graph
 from colofunc.runtime import world
+from colofunc.runtime.agreement import agree
 
 Tensor = torch.Tensor
 
 _mover = Runner("place() or unshard()", None, casual=True)
+_compared: dict[Hashable, bool] = {}
 
 
 def _moved(tensors: Sequence[Tensor], layouts: Sequence[Layout], plain: bool) -> list[Tensor]:
@@ -88,6 +90,7 @@ def place(tree: Tree, specs: Specs, *, mesh: Mesh | None = None, local: bool = F
         axes = assign("place()", specs, paths, tensors, sizes)
         shapes = _joined_shapes(paths, tensors, axes, bound) if local else [tuple(x.shape) for x in tensors]
         layouts = [layout_of(own, shape, sizes) for own, shape in zip(axes, shapes)]
+        _compare_replicas(paths, tensors, shapes, layouts, bound, local)
         results = unshard([x if isinstance(x, Placed) and x.form.mesh != bound else None for x in tensors])
         results = _moved([x if whole is None else whole for x, whole in zip(tensors, results)], layouts, plain=False)
         for index, (x, shape, layout) in enumerate(zip(results, shapes, layouts)):
@@ -100,6 +103,22 @@ def place(tree: Tree, specs: Specs, *, mesh: Mesh | None = None, local: bool = F
         return results
 
     return _with_tensors(tree, lay)
+
+
+def _compare_replicas(
+    paths: list[str], tensors: list[Tensor], shapes: list[Shape], layouts: list[Layout], mesh: Mesh, local: bool
+) -> None:
+    """Once for each kind of call, as a runner does: replicas that start apart would never be noticed."""
+    plain = [item for item in zip(paths, tensors, shapes, layouts) if not isinstance(item[1], Placed)]
+    forms = {path: form_of(shape, x.dtype, layout, mesh) for path, x, shape, layout in plain}
+    if mesh.size > 1 and plain and (key := (local, *forms.items())) not in _compared:
+        at, described = place_on(mesh), {path: repr(form) for path, form in forms.items()}
+        wholes = {
+            f"{path or '(the only leaf)'}{''.join(f', piece {at[axis]} of {axis}' for axis in layout if local)}": x
+            for path, x, _, layout in plain
+        }
+        agree("place()", str(described), described, wholes)
+        _compared[key] = True
 
 
 def _joined_shapes(paths: list[str], pieces: list[Tensor], axes: list[Axes], mesh: Mesh) -> list[Shape]:

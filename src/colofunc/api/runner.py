@@ -1,5 +1,7 @@
 """What all runners share: a cache of programs by the forms of their arguments, and running one."""
 
+import sys
+import traceback
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -11,7 +13,7 @@ from colofunc.api.call import Call
 from colofunc.api.compiled import Compiled
 from colofunc.api.job import Job
 from colofunc.api.placed import Placed, place_on
-from colofunc.core.errors import Error, listing
+from colofunc.core.errors import Error, listing, user_line
 from colofunc.core.mesh import Mesh, rank_at
 from colofunc.partition.propagate import describe_fallbacks
 from colofunc.runtime import world
@@ -21,6 +23,13 @@ Tensor = torch.Tensor
 
 _WARN_AT = 8  # traces of one function
 _KEPT = 64  # programs of one function
+
+
+def _warn(message: str) -> None:
+    """At the user's line, however deep the call is."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    line = user_line().rpartition(":")[0]
+    warnings.warn(message, stacklevel=1 + files.index(line) if line in files else 1)
 
 
 class Runner:
@@ -74,11 +83,10 @@ class Runner:
             wholes |= {f"closed-over tensor {number}": x for number, x in enumerate(built.graph.constants.values())}
             agree(self.name, built.program.digest, dict(zip(call.paths(), map(repr, call.described))), wholes)
         if built.fallbacks:
-            warnings.warn(
+            _warn(
                 f"colofunc has no partitioning rule for these ops:{listing(describe_fallbacks(built.fallbacks))}"
                 "Their inputs are gathered, and each runs whole on every rank: right, but slow. "
                 "cf.register_rule gives an op of your own a rule.",
-                stacklevel=4,
             )
         if not self._casual:
             self._count_trace(call)
@@ -91,8 +99,7 @@ class Runner:
             changes = [
                 f"{path}  {before.get(path)} -> {now}" for path, now in self._latest.items() if before.get(path) != now
             ]
-            warnings.warn(
+            _warn(
                 f"{self.name} has been traced {_WARN_AT} times. The last time, this changed:{listing(changes)}"
-                "Pad batches to a few shapes, and pass numbers that change as tensors.",
-                stacklevel=5,
+                "Pad batches to a few shapes, and pass numbers that change as tensors."
             )
