@@ -45,18 +45,18 @@ def one_device_losses(name, steps):
 
 
 def test_peers_train_as_the_pure_loss_does_on_one_device():
-    names = ("ddp", "ddp_zero", "fsdp2", "dtensor", "pipelining")
+    names = ("ddp", "ddp_zero", "fsdp2", "dtensor", "one_f_one_b")
     records = raced("tiny_gpt", {name: getattr(peers, name) for name in names})
     expected = one_device_losses("tiny_gpt", WARM_UP + 1)
     assert {name: record.losses for name, record in records.items()} == dict.fromkeys(names, expected)
 
 
 def test_peers_are_derived_from_a_pure_loss_or_say_what_they_need():
-    records = raced("mlp", {name: getattr(peers, name) for name in ("ddp", "fsdp2", "dtensor", "pipelining")})
+    records = raced("mlp", {name: getattr(peers, name) for name in ("ddp", "fsdp2", "dtensor", "one_f_one_b")})
     assert records["ddp"].losses == one_device_losses("mlp", WARM_UP + 1)
     assert records["fsdp2"].losses == one_device_losses("mlp", WARM_UP + 1)
     assert "tp_plan" in records["dtensor"].not_applicable
-    assert "pipelining: not applicable: it needs the workload's stages" in report.table("", report.summarize(records))
+    assert "one_f_one_b: not applicable: it needs the workload's stages" in report.table("", report.summarize(records))
 
 
 def test_a_wrong_update_is_caught():

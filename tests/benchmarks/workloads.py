@@ -10,7 +10,7 @@ from benchmarks import Workload, gpt
 
 
 def tiny_gpt():
-    return gpt.workload(gpt.Config(layers=2, width=16, heads=2, length=8, vocabulary=32))
+    return gpt.workload(gpt.Config(layers=3, width=16, heads=2, length=8, vocabulary=32))
 
 
 def mlp_loss(params, batch):
