@@ -19,9 +19,10 @@ import colofunc as cf
 from colofunc import P
 from colofunc.compiler.ring import Block
 from colofunc.core.program import registers
+from colofunc.graph import plain_attention
 
 
-def attention_case(length=8, keys=None, kv_heads=4, value_width=3, mask=None, causal=False):
+def attention_case(length=8, keys=None, kv_heads=4, value_width=3, mask=None, causal=False, dropout=0.0):
     generator, keys = torch.Generator().manual_seed(0), keys or length
     shapes = {"q": (2, 4, length, 3), "k": (2, kv_heads, keys, 3), "v": (2, kv_heads, keys, value_width)}
     params = {name: torch.randn(shape, generator=generator, dtype=torch.float64) for name, shape in shapes.items()}
@@ -33,7 +34,9 @@ def attention_case(length=8, keys=None, kv_heads=4, value_width=3, mask=None, ca
     }
 
     def loss(params, batch):
-        out = F.scaled_dot_product_attention(*params.values(), masks.get(mask), is_causal=causal, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            *params.values(), masks.get(mask), dropout, is_causal=causal, enable_gqa=True
+        )
         return out.sin().sum()
 
     return loss, params
@@ -79,6 +82,35 @@ def test_a_gpt_on_a_split_sequence(attention, run, sizes, others):
     loss = stack(gpt_loss, cf.shard(batch=P("dp", "cp"), attention=attention), *others)
     for found in run(sizes, lambda mesh: cf.unshard(cf.value_and_grad(loss, mesh=mesh)(params, batch))):
         assert_close(found, torch_value_and_grad(gpt_loss, params, batch))
+
+
+@pytest.mark.parametrize("name", ["causal, uneven", "grouped", "left padding"])
+def test_dropout_draws_the_mask_of_the_written_out_form_on_any_mesh(name, monkeypatch):
+    monkeypatch.setitem(plain_attention._BLOCK, True, 100)
+    loss, params = attention_case(**CASES[name], dropout=0.3)
+    written_out = cf.jit(torch.func.grad(loss))(params, {}, seed=5)
+    assert not torch.allclose(written_out["v"], torch.func.grad(attention_case(**CASES[name])[0])(params, {})["v"])
+    assert_close(cf.grad(loss)(params, {}, seed=5), written_out)
+
+    def work(mesh, attention):
+        split = cf.shard(loss, params=P("dp", None, "cp"), attention=attention)
+        return cf.unshard(cf.grad(split, mesh=mesh)(params, {}, seed=5))
+
+    for attention in ("ring", "ulysses"):
+        assert_close(simulate({"dp": 2, "cp": 2}, work, attention, alike=True), [written_out] * 4)
+
+
+def test_attention_with_dropout_has_a_second_derivative():
+    loss, params = attention_case(causal=True, kv_heads=2, dropout=0.3)
+
+    def penalty(params, batch):
+        grads = torch.autograd.grad(loss(params, batch), list(params.values()), create_graph=True)
+        return sum(grad.square().sum() for grad in grads)
+
+    def written_out(params, batch):
+        return sum(grad.square().sum() for grad in torch.func.grad(loss)(params, batch).values())
+
+    assert_close(cf.grad(penalty)(params, {}, seed=1), cf.grad(written_out)(params, {}, seed=1))
 
 
 def long_programs(attention):

@@ -14,7 +14,8 @@ from colofunc.compiler.emitter import Emitter
 from colofunc.core.layout import Cut, share
 from colofunc.core.program import Register
 from colofunc.graph.attention import ATTENTION, ATTENTION_BACKWARD
-from colofunc.graph.ir import Node
+from colofunc.graph.ir import Node, replace_values, values_in
+from colofunc.graph.plain_attention import Dropout, dropout_part, mask_part
 
 Tensor = torch.Tensor
 Runs = list[range]  # of global positions, in the order that a rank holds them
@@ -23,7 +24,8 @@ Runs = list[range]  # of global positions, in the order that a rank holds them
 class Block(NamedTuple):
     queries: slice
     keys: slice
-    columns: slice  # of the mask, which has every key
+    rows: slice  # the same two, by global position
+    columns: slice
     causal: bool
 
 
@@ -34,23 +36,20 @@ def ring_axis(node: Node) -> str | None:
     return next(iter(node.args[-5].layout.splits(2)), None)
 
 
-def _mask_of(mask: Tensor | None, block: Block) -> Tensor | None:
-    if mask is None:
-        return None
-    rows, columns = (
-        part if length > 1 else slice(None) for part, length in zip((block.queries, block.columns), mask.shape[2:])
-    )
-    return mask[:, :, rows, columns]
+def _options(block: Block, scale: float, dropout: Dropout | None) -> tuple[Any, ...]:
+    return block.causal, scale, dropout_part(dropout, block.rows, block.columns)
 
 
-def _attend(out: Any, lse: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, blocks: Any, scale: float) -> Any:
+def _attend(out: Any, lse: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, blocks: Any, *options: Any) -> Any:
     """Merges the blocks into the running output, each weighted by its share of the softmax's sum."""
     if out is None:
         wide = torch.promote_types(q.dtype, torch.float32)
         out, lse = q.new_zeros(*q.shape[:3], v.shape[3], dtype=wide), q.new_full(q.shape[:3], -math.inf, dtype=wide)
     for block in blocks:
-        rows, own = (slice(None), slice(None), block.queries), _mask_of(mask, block)
-        part, part_lse = ATTENTION.kernel(q[rows], k[:, :, block.keys], v[:, :, block.keys], own, block.causal, scale)
+        rows, own = (slice(None), slice(None), block.queries), mask_part(mask, block.queries, block.columns)
+        part, part_lse = ATTENTION.kernel(
+            q[rows], k[:, :, block.keys], v[:, :, block.keys], own, *_options(block, *options)
+        )
         if own is not None:  # kernels differ on a query that sees no key
             seen = own > -math.inf
             seen = seen.expand(-1, -1, part.shape[2], part.shape[2]).tril() if block.causal else seen
@@ -65,7 +64,7 @@ def _finish(out: Tensor, lse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 
 def _attend_backward(
-    dq: Any, saved: Sequence[Tensor], k: Tensor, v: Tensor, mask: Any, blocks: Any, scale: float
+    dq: Any, saved: Sequence[Tensor], k: Tensor, v: Tensor, mask: Any, blocks: Any, *options: Any
 ) -> Any:
     """Adds to the queries' gradient, and gives this step's gradients of the visiting keys and values."""
     wide = saved[2].dtype
@@ -73,7 +72,9 @@ def _attend_backward(
     dk, dv = k.new_zeros(k.shape, dtype=wide), v.new_zeros(v.shape, dtype=wide)
     for block in blocks:
         operands = (*(x[:, :, block.queries] for x in saved), k[:, :, block.keys], v[:, :, block.keys])
-        grads = ATTENTION_BACKWARD.kernel(*operands, _mask_of(mask, block), block.causal, scale)
+        grads = ATTENTION_BACKWARD.kernel(
+            *operands, mask_part(mask, block.queries, block.columns), *_options(block, *options)
+        )
         for total, part, grad in zip((dq, dk, dv), (block.queries, block.keys, block.keys), grads):
             total[:, :, part] += grad
     return dq, dk, dv
@@ -111,7 +112,7 @@ class Ring:
     """Lowers one attention node, forward or backward."""
 
     def __init__(self, to: Emitter, node: Node, axis: str) -> None:
-        q, k, _, mask, self._causal, self._scale = node.args[-6:]
+        q, k, _, mask, self._causal, _ = node.args[-6:]
         self._to, self._node, self._ranks, self._me = to, node, to.line(axis), to.at[axis]
         self._mask_has_rows = mask is not None and mask.shape[2] > 1
         count = len(self._ranks)
@@ -122,6 +123,9 @@ class Ring:
             self._queries = self._keys = [[chunks[rank], chunks[-1 - rank]] for rank in range(count)]
 
     def lower(self, inputs: list[Register]) -> list[Register]:
+        registers, node = dict(zip(self._node.inputs, inputs)), self._node
+        self._options = node.args[-1], replace_values(node.kwargs.get("dropout"), registers.get)
+        inputs = inputs[: len(values_in(node.args))]
         mask = inputs.pop() if self._node.args[-3] is not None else None
         mask = self._trade(mask, self._home, self._queries) if mask and self._mask_has_rows else mask
         *saved, k, v = (self._trade(x, self._home, self._queries) for x in inputs)
@@ -132,7 +136,7 @@ class Ring:
         wide = self._node.outputs[1].dtype
         shapes, totals = [(*q.shape[:3], v.shape[3]), q.shape[:3]], list[Any]([None, None])
         for step in range(len(self._ranks)):
-            args = (*totals, q, k, v, mask, self._blocks(step, q), self._scale)
+            args = (*totals, q, k, v, mask, self._blocks(step, q), *self._options)
             if step + 1 < len(self._ranks):  # sent first, so that it travels while this step is computed
                 k, v = self._pass(k, step), self._pass(v, step)
             totals = self._continue(_attend, args, totals, [Register(shape, wide) for shape in shapes])
@@ -144,7 +148,7 @@ class Ring:
         q, wide = saved[3], saved[2].dtype
         dq, visiting = None, list[Register]()
         for step in range(len(self._ranks)):
-            args = (dq, saved, k, v, mask, self._blocks(step, q), self._scale)
+            args = (dq, saved, k, v, mask, self._blocks(step, q), *self._options)
             results = [Register(x.shape, wide) for x in (q, k, v)]
             if step + 1 < len(self._ranks):
                 k, v = self._pass(k, step), self._pass(v, step)
@@ -171,7 +175,13 @@ class Ring:
 
     def _blocks(self, step: int, q: Register) -> tuple[Block, ...]:
         return tuple(
-            Block(rows, columns, slice(keys.start, keys.stop), self._causal and keys == queries)
+            Block(
+                rows,
+                columns,
+                slice(queries.start, queries.stop),
+                slice(keys.start, keys.stop),
+                self._causal and keys == queries,
+            )
             for queries, rows in _located(self._queries[self._me])
             for keys, columns in _located(self._visitors(step))
             if q.bytes and (not self._causal or keys.start <= queries.start)
@@ -192,9 +202,7 @@ class Ring:
             for each in (leaving, arriving)
         )
         shape = (*x.shape[:2], sum(gather.lengths), *x.shape[3:])
-        if (
-            have is self._home
-        ):  # zigzag chunks are in the order of the ranks that hold them at home, but not the reverse
+        if have is self._home:  # zigzag chunks are in the order of their home ranks, but not the reverse
             order = _places([run for runs in leaving for run in runs], have[self._me])
             x = self._to.emit(_reordered, (x, order), Register(x.shape, x.dtype))
         x = self._to.deal(x, tuple(self._ranks), scatter, gather, shape)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from colofunc.core import compat
-from colofunc.graph import trace
+from colofunc.graph import plain_attention as plain
+from colofunc.graph import random, trace
 from colofunc.graph.ir import Primitive
 
 Tensor = torch.Tensor
@@ -22,25 +23,6 @@ def _per_query_head(x: Tensor, q: Tensor) -> Tensor:
 
 def _per_key_head(grad: Tensor, k: Tensor) -> Tensor:
     return grad if grad.shape[1] == k.shape[1] else grad.unflatten(1, (k.shape[1], -1)).sum(2)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = (_wide(q) * scale) @ _wide(k).mT
-    if causal:
-        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(later, -math.inf)
-    return scores if mask is None else scores + mask
-
-
-def _plain_backward(grad: Tensor, weights: Tensor, out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Any:
-    """`weights` is these keys' share of the softmax, and `out` the output over all keys."""
-    grad = _wide(grad)
-    scores = weights * (grad @ _wide(v).mT - (grad * out).sum(-1, keepdim=True)) * scale
-    return (scores @ _wide(k)).to(q.dtype), (scores.mT @ _wide(q)).to(q.dtype), (weights.mT @ grad).to(q.dtype)
 
 
 def backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
@@ -66,8 +48,10 @@ def _operands(kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None)
     return (*(x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)), mask)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    kernel = backend(q, k, v, mask, causal)
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, dropout: Any = None
+) -> tuple[Tensor, Tensor]:
+    kernel = "plain" if dropout else backend(q, k, v, mask, causal)
     q, k, v, mask = _operands(kernel, q, k, v, mask)
     if kernel == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
@@ -76,20 +60,25 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: 
     if kernel == "efficient":
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, causal, scale=scale)
         return out, lse[..., : q.shape[2]]
-    scores = _scores(q, k, mask, causal, scale)
-    return (aten._safe_softmax(scores, -1) @ _wide(v)).to(q.dtype), scores.logsumexp(-1).nan_to_num(
-        math.nan, math.inf, 0
-    )
+    return plain.forward(q, k, v, mask, causal, scale, dropout)
 
 
 def _attention_backward(
-    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    causal: bool,
+    scale: float,
+    dropout: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernel = backend(q, k, v, mask, causal)
+    kernel = "plain" if dropout else backend(q, k, v, mask, causal)
     *qkv, mask = _operands(kernel, q, k, v, mask)
     if kernel == "plain":
-        weights = (_scores(q, qkv[1], mask, causal, scale) - lse[..., None]).exp()
-        grads = _plain_backward(grad, weights, out, q, qkv[1], qkv[2], scale)
+        grads = plain.backward(grad, out, lse, *qkv, mask, causal, scale, dropout)
     elif kernel == "cpu":
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
         out = out if out.stride(-1) == 1 else out.contiguous()
@@ -112,24 +101,32 @@ ATTENTION_BACKWARD = Primitive("attention_backward", _attention_backward)
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, p: float) -> Tensor:
         out = torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:3], v.shape[-1])
         lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-        trace.current().apply(ATTENTION, q, k, v, mask, causal, scale, out=(out, lse))
-        ctx.save_for_backward(out, lse, q, k, v, mask)
+        shape = (*q.shape[:3], k.shape[2])
         ctx.options = causal, scale
+        ctx.dropout = {"dropout": (*random.next_draw(), p, shape, *map(torch.arange, shape))} if p else {}
+        trace.current().apply(ATTENTION, q, k, v, mask, causal, scale, out=(out, lse), **ctx.dropout)
+        ctx.save_for_backward(out, lse, q, k, v, mask)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         out, _, q, k, v, mask = saved = ctx.saved_tensors
-        if torch.is_grad_enabled():  # someone will differentiate this gradient
-            keys, values = _per_query_head(k, q), _per_query_head(v, q)
-            weights = aten._safe_softmax(_scores(q, keys, mask, *ctx.options), -1)
-            dq, dk, dv = _plain_backward(grad, weights, out, q, keys, values, ctx.options[1])
-            return dq, _per_key_head(dk, k), _per_key_head(dv, k), None, None, None
-        grads = tuple(map(torch.empty_like, (q, k, v)))
-        return *trace.current().apply(ATTENTION_BACKWARD, grad, *saved, *ctx.options, out=grads), None, None, None
+        apply, others = trace.current().apply, (None,) * 4
+        if not torch.is_grad_enabled():
+            grads = tuple(map(torch.empty_like, (q, k, v)))
+            return *apply(ATTENTION_BACKWARD, grad, *saved, *ctx.options, out=grads, **ctx.dropout), *others
+        # Someone will differentiate this gradient, so it is written out.
+        keys, values, kept = _per_query_head(k, q), _per_query_head(v, q), None
+        weights = aten._safe_softmax(plain.scores(q, keys, mask, *ctx.options), -1)
+        if ctx.dropout:
+            key, number, p, shape = ctx.dropout["dropout"][:4]
+            kept = apply(random.DRAW, key, number, shape, 1 - p, torch.bool, out=torch.empty(shape, dtype=torch.bool))
+            kept = kept.to(weights.dtype) / (1 - p)
+        dq, dk, dv = plain.gradients(grad, weights, kept, out, q, keys, values, ctx.options[1])
+        return dq, _per_key_head(dk, k).to(k.dtype), _per_key_head(dv, k).to(v.dtype), *others
 
 
 def scaled_dot_product_attention(
@@ -142,7 +139,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """What torch's function of this name means in a trace. Dropout and a learned bias need the scores written out."""
+    """What torch's function means in a trace. A learned bias and torch.func need the scores written out."""
     q, k, v, mask = query, key, value, attn_mask
     if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
@@ -150,11 +147,11 @@ def scaled_dot_product_attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
     regular = q.dim() == k.dim() == 4 and k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0] and k.numel() > 0
-    plain = dropout_p > 0 or compat.under_torch_func() or (mask is not None and mask.requires_grad)
-    if regular and not plain and q.numel() > 0 and (enable_gqa or q.shape[1] == k.shape[1]):
+    written = not 0 <= dropout_p < 1 or compat.under_torch_func() or (mask is not None and mask.requires_grad)
+    if regular and not written and q.numel() > 0 and (enable_gqa or q.shape[1] == k.shape[1]):
         mask = None if mask is None else mask.to(q.dtype)[(None,) * (4 - mask.dim())]
-        return _Fused.apply(q, k, v, mask, is_causal, scale)
+        return _Fused.apply(q, k, v, mask, is_causal, scale, dropout_p)
     if enable_gqa:
         k, v = _per_query_head(k, q), _per_query_head(v, q)
-    weights = aten._safe_softmax(_scores(q, k, mask, is_causal, scale), -1).to(q.dtype)
+    weights = aten._safe_softmax(plain.scores(q, k, mask, is_causal, scale), -1).to(q.dtype)
     return (torch.native_dropout(weights, dropout_p, True)[0] if dropout_p else weights) @ v

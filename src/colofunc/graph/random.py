@@ -83,17 +83,22 @@ def fold(key: Tensor, data: Tensor) -> Tensor:
     return trace.current().apply(FOLD, key, data, out=torch.empty((), dtype=torch.int64))
 
 
-def _sample(shape: Sequence[int], kind: Kind, dtype: torch.dtype) -> Tensor:
+def next_draw() -> tuple[Tensor, int]:
+    """The key and the number of the next random op."""
     tracer = trace.current()
     if tracer.key is None:
         raise Error(
             f"{user_line()} draws random numbers, and this call has no seed. "
             "Pass seed= to jit, grad or value_and_grad's function; train_step has its own."
         )
+    tracer.draws += 1
+    return tracer.key, tracer.draws
+
+
+def _sample(shape: Sequence[int], kind: Kind, dtype: torch.dtype) -> Tensor:
     if dtype.is_complex:
         raise Error(f"{user_line()} draws complex numbers. Draw the real and imaginary parts.")
-    tracer.draws += 1
-    return tracer.apply(DRAW, tracer.key, tracer.draws, tuple(shape), kind, dtype, out=torch.empty(shape, dtype=dtype))
+    return trace.current().apply(DRAW, *next_draw(), tuple(shape), kind, dtype, out=torch.empty(shape, dtype=dtype))
 
 
 def _uniform(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

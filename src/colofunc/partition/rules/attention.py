@@ -19,6 +19,8 @@ def _attention(node: Node) -> Rule:
     queries, keys = heads(q, k)
     queries[2] = None if causal else "t"
     inputs = [queries, keys, keys, *([broadcast(mask, q.shape, queries)] if mask else [])]
+    if "dropout" in node.kwargs:  # its key, and the index of each batch entry, head, query and key
+        inputs += [[], *([label] for label in queries)]
     if node.op is ATTENTION:
         return Rule(inputs, [queries, queries[:3]])
     return Rule([queries, queries, queries[:3], *inputs], [queries, keys, keys])
@@ -38,7 +40,7 @@ def splits_sequence(node: Node, found: Sequence[Placement]) -> bool:
 
 
 def by_position(value: Value, axis: str, sizes: Sizes) -> Placement:
-    return REPLICATED.divided(value.shape, 2, axis, sizes)[axis]
+    return REPLICATED.divided(value.shape, 2, axis, sizes)[axis] if len(value.shape) > 2 else None
 
 
 def as_ring(node: Node, axis: str, sizes: Sizes) -> list[Placement] | None:
