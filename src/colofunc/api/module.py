@@ -33,6 +33,7 @@ def from_module(
     state = {name: x for name, x in module.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     first: dict[int, str] = {}
     names = {name: first.setdefault(id(x), name) for name, x in state.items()}
+    names = {name: names[name] for name in _one_for_each_slot(module, names)}
     params = {name: state[name].detach() for name in first.values()}
     frozen = {name for name in params if not state[name].requires_grad}
     modes = {part: part.training if training is None else training for part in module.modules()}
@@ -71,6 +72,15 @@ def _wrappers(module: torch.nn.Module, wrap: Mapping[str, Wrapper]) -> dict[torc
         if glob is not None and runs and not any(name.startswith(f"{outer}.") for outer in found):
             found[name] = wrap[glob]
     return {parts[name]: wrapper for name, wrapper in found.items()}
+
+
+def _one_for_each_slot(module: torch.nn.Module, names: Iterable[str]) -> list[str]:
+    """A submodule may have two names. `functional_call` would swap its weights twice, and leave ours in it."""
+    parts, slots = dict(module.named_modules(remove_duplicate=False)), dict[Any, str]()
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        slots.setdefault((parts.get(owner, owner), attribute), name)
+    return list(slots.values())
 
 
 def _write_back(name: str, buffer: Tensor, new: Any) -> None:
