@@ -1,0 +1,15 @@
+import doctest
+import importlib
+import pkgutil
+
+import pytest
+
+import colofunc
+
+NAMES = [found.name for found in pkgutil.walk_packages(colofunc.__path__, "colofunc.") if "__main__" not in found.name]
+EXAMPLES = [test for name in NAMES for test in doctest.DocTestFinder().find(importlib.import_module(name))]
+
+
+@pytest.mark.parametrize("test", [test for test in EXAMPLES if test.examples], ids=lambda test: test.name)
+def test_an_example_prints_what_it_shows(test):
+    assert not doctest.DocTestRunner(verbose=False).run(test).failed
