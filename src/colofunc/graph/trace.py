@@ -197,6 +197,8 @@ class Tracer(compat.TorchDispatchMode):
             self._nested = nested
 
     def _dispatch(self, op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.is_view and isinstance(args[0], int | float | complex):  # autograd conjugates Python's numbers too
+            return self._on_constants(op, args, kwargs)
         if compat.is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -247,6 +249,9 @@ class Tracer(compat.TorchDispatchMode):
 
         def define(tensor: Any) -> Value | None:
             if not isinstance(tensor, Tensor):
+                return None
+            if tensor is not result and _says_nothing(op, tensor):
+                self._aliases.define(tensor, self.builder.full(tuple(tensor.shape), 0, tensor.dtype))
                 return None
             self._aliases.define(tensor, value := Value(tuple(tensor.shape), tensor.dtype))
             return value
@@ -321,6 +326,13 @@ def _run(node: Node, known: dict[Value, Any], device: torch.device) -> None:
         kwargs["device"] = device
     kernel = node.op.kernel if isinstance(node.op, Primitive) else node.op
     known.update(zip(_listed(node.result), _listed(kernel(*replace_values(node.args, known.get), **kwargs))))
+
+
+def _says_nothing(op: Op, result: Tensor) -> bool:
+    """An empty result, or the seed that a kernel saves when it drops nothing. Neither should constrain a layout."""
+    if isinstance(op, Primitive):
+        return False
+    return not result.numel() or (torch.Tag.nondeterministic_seeded in op.tags and not result.is_floating_point())
 
 
 @functools.cache
