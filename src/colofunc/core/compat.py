@@ -123,6 +123,17 @@ def traceable_autograd() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    """`torch.distributions` reads its arguments' contents to check them, unless it is told not to."""
+    kind = torch.distributions.Distribution
+    before, kind._validate_args = kind._validate_args, False
+    try:
+        yield
+    finally:
+        kind._validate_args = before
+
+
+@contextlib.contextmanager
 def outside_trace() -> Iterator[None]:
     with _disable_current_modes(), unset_fake_temporarily():
         yield

@@ -19,6 +19,7 @@ from colofunc.graph.ir import Op, Value, name_of, named_arguments
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"}
 _SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
+_SIGNS = {"_conj": torch.ops.aten.conj_physical.default, "_neg_view": torch.ops.aten.neg.default}  # lazy in torch
 
 
 class Window(NamedTuple):
@@ -129,6 +130,12 @@ class Aliases:
             op, args = ops.PERMUTE, (part, tuple(map(step.args[0].index, range(len(before.shape)))))
         elif step.op is ops.SLICE:
             op, args = ops.WRITE_SLICE, (before, part, *step.args)
+        elif step.op is ops.RETYPE:
+            op, args = ops.RETYPE, (part, before.shape, before.dtype)
+        elif step.op in _SIGNS.values():
+            op, args = step.op, (part,)
+        elif step.op is torch.ops.aten.diagonal.default:
+            op, args = torch.ops.aten.diagonal_scatter.default, (before, part, *step.args)
         elif step.op is ops.EXPAND:
             op, args = ops.WRITE_VIEW, (before, part, torch.ops.aten.expand.default, step.args)
         return self._builder.add(op, args, before.shape, before.dtype)
@@ -165,6 +172,10 @@ def _steps(op: Op, named: dict[str, Any], parent: Window, window: Window, start:
         return [], 0  # the window alone says which elements these are
     if name in _RESHAPES and window.dtype == parent.dtype:
         return [reshape], 0
+    if name in ("view", "view_as_real", "view_as_complex"):
+        return [_Step(ops.RETYPE, (shape, window.dtype), shape)], 0
+    if name in _SIGNS:
+        return [_Step(_SIGNS[name], (), shape)], 0
     if name == "expand":
         return [_Step(ops.EXPAND, (shape,), shape)], 0
     if name in ("permute", "transpose", "t"):

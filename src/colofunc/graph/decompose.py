@@ -45,8 +45,11 @@ def rewriter(has_rule: Callable[[compat.OpOverload], bool]) -> trace.Rewrite:
             return _definitions[name]
         if name.endswith("_") or has_rule(op):
             return None
+        if torch.Tag.view_copy in op.tags and name.endswith("_copy") and hasattr(aten, name[:-5]):
+            return _by_position(op, getattr(aten, name[:-5]))
         if name.startswith("_foreach_"):
-            single = getattr(aten, {"norm": "linalg_vector_norm"}.get(name[9:], name[9:]), None)
+            renamed = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+            single = getattr(aten, renamed.get(name[9:], name[9:]), None)
             return single and _by_position(op, functools.partial(_for_each, single))
         return _by_position(op, compat.decompositions()[op]) if op in compat.decompositions() else None
 
@@ -103,6 +106,8 @@ _defines("_to_copy lift_fresh_copy _unsafe_view")(
 )
 _defines("copy copy_")(lambda out, src, **_: src)
 _defines("mv")(lambda out, self, vec: (self @ vec[:, None])[:, 0])
+_defines("addmv")(lambda out, self, mat, vec, **scales: torch.addmm(self[..., None], mat, vec[:, None], **scales)[:, 0])
+_defines("dist")(lambda out, self, other, p: torch.linalg.vector_norm(self - other, p))
 _defines("dot")(lambda out, self, tensor: (self * tensor).sum())
 _defines("max")(lambda out, self, **named: NotImplemented if named else self.amax())
 _defines("min")(lambda out, self, **named: NotImplemented if named else self.amin())

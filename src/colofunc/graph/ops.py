@@ -40,9 +40,23 @@ def _write_view(x: Tensor, part: Tensor, op: Any, args: tuple[Any, ...]) -> Tens
 
 
 def _mutate(op: compat.OpOverload, written: tuple[str, ...], **arguments: Any) -> tuple[Any, ...]:
-    copies = {name: arguments[name].clone() for name in written}
-    result = op(**{**arguments, **copies})
-    return (*copies.values(), *(result if isinstance(result, tuple | list) else [result]))
+    def listed(item: Any) -> list[Any]:
+        return list(item) if isinstance(item, tuple | list) else [item]
+
+    copies = {name: [x.clone() for x in listed(arguments[name])] for name in written}
+    result = op(**arguments | {name: x[0] if isinstance(arguments[name], Tensor) else x for name, x in copies.items()})
+    return (*(x for each in copies.values() for x in each), *listed(result))
+
+
+def _retype(x: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    ratio = dtype.itemsize // x.element_size()
+    if ratio > 1 and x.storage_offset() % ratio:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.view(dtype) if dtype.itemsize == x.element_size() else _flat(x).view(dtype).view(shape)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.contiguous().as_strided((x.numel(),), (1,))
 
 
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -81,6 +95,7 @@ RESHAPE = Primitive("reshape", torch.reshape, view=True)
 PERMUTE = Primitive("permute", torch.permute, view=True)
 EXPAND = Primitive("expand", Tensor.expand, view=True)
 SLICE = Primitive("slice", _slice, view=True)
+RETYPE = Primitive("retype", _retype, view=True)  # the same bytes: `view(dtype)`, `view_as_real` and its inverse
 STRIDED = Primitive("as_strided", _strided, view=True)
 
 # What remains of mutation.
@@ -88,6 +103,7 @@ WRITE_SLICE = Primitive("write_slice", lambda x, *args: write_slice(x.clone(), *
 WRITE_VIEW = Primitive("write_view", _write_view)
 MUTATE = Primitive("mutate", _mutate)  # an op with no functional twin, on copies of what it writes
 
+DENSE = Primitive("dense", Tensor.contiguous, view=True)
 CAST = Primitive("cast", Tensor.to)
 FULL = Primitive("full", torch.full)
 FULL_LIKE = Primitive("full_like", torch.full_like)  # keeps its argument's layout, as optimizer state must

@@ -129,9 +129,33 @@ def _dropout(out: Any, input: Tensor, p: float, train: bool | None) -> tuple[Ten
 def _integers(out: Tensor, **named: Any) -> Tensor:
     low, high = named.get("low", named.get("from", 0)), named.get("high", named.get("to"))
     if high is None:
+        floats = out.is_floating_point()  # up to the last integer that the dtype can hold exactly
+        high = 1 + (
+            2 / torch.finfo(out.dtype).eps if floats else 1 if out.dtype == torch.bool else torch.iinfo(out.dtype).max
+        )
+    if (span := int(high) - low) > 2**63:
         return NotImplemented
-    upper, lower = ((_uniform(out, torch.float64) * 2**31).long() for _ in range(2))
-    return (upper * 2**31 + lower) % (high - low) + low
+    upper, lower = ((_uniform(out, torch.float64) * 2**bits).long() for bits in (32, 31))
+    return (upper * 2**31 + lower if span == 2**63 else (upper * 2**31 + lower) % span) + low
+
+
+def _log_gamma(shape: Tensor) -> Tensor:
+    """Marsaglia and Tsang's rejection method for `shape + 1`, scaled down. Eight tries fail once in 10**10."""
+    d = shape.double() + 2 / 3
+    found = d
+    for _ in range(8):
+        noise = _normal(d)
+        cube = (1 + noise * (9 * d).rsqrt()) ** 3
+        found = torch.where(_uniform(d).log() < noise.square() / 2 + d * (1 - cube + cube.log()), d * cube, found)
+    return found.log() + _uniform(d).log() / shape
+
+
+def _positive(x: Tensor, like: Tensor) -> Tensor:
+    return x.clamp(min=torch.finfo(like.dtype).tiny)
+
+
+def _dirichlet(out: Tensor, self: Tensor, **_: Any) -> Tensor:
+    return _positive(_log_gamma(self).softmax(-1), out).clamp(max=1 - torch.finfo(out.dtype).eps / 2)
 
 
 def _multinomial(out: Tensor, self: Tensor, num_samples: int, replacement: bool, **_: Any) -> Tensor:
@@ -153,6 +177,8 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "exponential": lambda out, lambd, **_: -_wide(out).log() / lambd,
     "log_normal": lambda out, **named: _normal(out, **named).exp(),
     "cauchy": lambda out, median, sigma, **_: median + sigma * (math.pi * (_wide(out) - 0.5)).tan(),
+    "_standard_gamma": lambda out, self, **_: _positive(_log_gamma(self).exp(), out),
+    "_sample_dirichlet": _dirichlet,
     "geometric": lambda out, p, **_: (_wide(out).log() / math.log1p(-p)).ceil(),
 }
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -34,6 +35,10 @@ Rewrite = Callable[[compat.OpOverload], Callable[..., Any] | None]
 _active: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
 _QUERIES = {"prim::device", "prim::layout", "is_same_size", "is_contiguous", "sym_size", "sym_stride", "sym_numel"}
 _HOOKS = "torch.utils.checkpoint, or another saved-tensor hook, cannot be traced. Use cf.remat(fn) in its place."
+_CONTENTS = (
+    "needs the contents of a tensor ({}) for a branch, a number or a shape. "
+    "A function is traced once for each shape, so use torch.where, a mask, or a static argument."
+)
 
 
 def active() -> "Tracer | None":
@@ -91,6 +96,7 @@ class Tracer(compat.TorchDispatchMode):
         try:
             with (
                 compat.traceable_autograd(),
+                compat.unchecked_distributions(),
                 torch.autograd.graph.disable_saved_tensors_hooks(_HOOKS),
                 torch.set_grad_enabled(role != "update"),
                 torch.compiler.set_stance("force_eager"),
@@ -102,6 +108,11 @@ class Tracer(compat.TorchDispatchMode):
         except RuntimeError as error:
             if _HOOKS in str(error):
                 raise Error(f"{user_line(error)}: {_HOOKS}") from error
+            if "use_reentrant=True" in str(error):  # its backward refuses to run, and the last frame has its node
+                node = [*traceback.walk_tb(error.__traceback__)][-1][0].f_locals["ctx"]
+                raise Error(f"{self._origins.get(compat.autograd_step(node), Origin()).source}: {_HOOKS}") from error
+            if "data is not allocated" in str(error) or "Cannot access data pointer" in str(error):
+                raise Error(f"{user_line(error)} {_CONTENTS.format('its memory')}") from error
             raise
         finally:
             _active.reset(token)
@@ -209,6 +220,8 @@ class Tracer(compat.TorchDispatchMode):
         first = args[0] if args and isinstance(args[0], Tensor) else None
         parent = None if first is None else Window.of(first)
         result = op(*args, **kwargs)
+        if isinstance(result, Tensor) and result.layout != torch.strided:
+            raise Error(f"{self.builder.origin.source} makes a sparse tensor, which cannot be traced. Use a dense one.")
         if _written(op) and torch.Tag.inplace_view not in op.tags:
             self._mutate(op, args, kwargs, result)
             return result
@@ -241,7 +254,16 @@ class Tracer(compat.TorchDispatchMode):
             return definition(result, **named_arguments(op, args, kwargs))
 
     def _record(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        args, kwargs = _map(args, self.value), {key: _map(item, self.value) for key, item in kwargs.items()}
+        foreign = not isinstance(op, Primitive) and op.namespace not in ("aten", "prims")
+
+        def read(x: Tensor) -> Value:
+            """A value has no strides, but a user's kernel may count on a tensor that was contiguous here being so."""
+            value = self.value(x)
+            return (
+                self.builder.add(ops.DENSE, (value,), value.shape, x.dtype) if foreign and x.is_contiguous() else value
+            )
+
+        args, kwargs = _map(args, read), {key: _map(item, read) for key, item in kwargs.items()}
         if "device" in kwargs:
             kwargs["device"] = None  # the graph is the same for every device
             if not isinstance(op, Primitive) and isinstance(result, Tensor) and "dtype" in named_arguments(op, (), {}):
@@ -277,14 +299,14 @@ class Tracer(compat.TorchDispatchMode):
                 self._aliases.define(target, value)  # an `out=` that the op resized
             self._aliases.write(target, value)
 
-    def _contents(self, value: Value) -> Tensor | None:
-        """What a value holds, unless that depends on an argument."""
-        stack, known = [value], self._evaluated
+    def contents(self, tensor: Tensor, reader: str) -> Tensor:
+        """What a tensor holds, which must not depend on an argument."""
+        stack, known = [value := self.value(tensor)], self._evaluated
         with compat.outside_trace():
             while stack:
                 if (node := stack[-1].node) is None and stack[-1] not in known:
                     if stack[-1] not in self.graph.constants:
-                        return None
+                        raise Error(f"{user_line()} {_CONTENTS.format(reader)}") from None
                     known[stack[-1]] = self.graph.constants[stack[-1]].detach().cpu()
                 if node is None or stack[-1] in known:
                     stack.pop()
@@ -296,15 +318,7 @@ class Tracer(compat.TorchDispatchMode):
 
     def _on_constants(self, op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an op that needs to see data, which it may if the data does not depend on an argument."""
-
-        def evaluate(tensor: Tensor) -> Tensor:
-            if (found := self._contents(self.value(tensor))) is None:
-                raise Error(
-                    f"{user_line()} needs the contents of a tensor ({name_of(op)}) for a branch, a number or a shape. "
-                    "A function is traced once for each shape, so use torch.where, a mask, or a static argument."
-                ) from None
-            return found
-
+        evaluate = functools.partial(self.contents, reader=name_of(op))
         args, kwargs = _map(args, evaluate, list), {key: _map(item, evaluate, list) for key, item in kwargs.items()}
         with compat.outside_trace():
             result = op(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))

@@ -140,6 +140,13 @@ def _index_copy(node: Node) -> Rule:
     return Rule(by_name(node, self=dims, source=dims), [dims])
 
 
+@rule_of("bucketize searchsorted")
+def _search(node: Node) -> Rule:
+    dims, table = dims_of(node.outputs[0]), node.arg("boundaries") or node.arg("sorted_sequence")
+    rows = [*dims[: len(table.shape) - 1], None]
+    return Rule(by_name(node, self=dims, sorted_sequence=rows, sorter=rows), [dims])
+
+
 def _held_classes(kernel: Callable[..., Tensor], table: Tensor, *args: Any) -> Tensor:
     *tensors, target, ignore = args
     skipped = target == ignore

@@ -38,7 +38,9 @@ def _convolution(node: Node) -> Rule:
     upsample_nearest1d_backward upsample_linear1d upsample_linear1d_backward upsample_nearest2d
     upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_bicubic2d
     upsample_bicubic2d_backward upsample_nearest3d upsample_nearest3d_backward upsample_trilinear3d
-    upsample_trilinear3d_backward
+    upsample_trilinear3d_backward adaptive_max_pool3d adaptive_max_pool3d_backward _upsample_bilinear2d_aa
+    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_nearest_exact2d
+    _upsample_nearest_exact2d_backward
 """)
 def _spatial(node: Node) -> Rule:
     space = next(count for count in (1, 2, 3) if f"{count}d" in name_of(node.op))
@@ -48,6 +50,21 @@ def _spatial(node: Node) -> Rule:
         return with_args(node, {2: piece.shape(node.outputs[0])}) if node.arg("input_size") else None
 
     return Rule([dims] * len(node.inputs), [dims] * 2, local=local)
+
+
+@rule_of("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward")
+def _by_sample(node: Node) -> Rule:
+    dims = ["n"] + [None] * (len(node.inputs[0].shape) - 1)
+    return Rule([dims] * len(node.inputs), [dims] * 2)
+
+
+@rule_of("_cdist_forward _cdist_backward")
+def _distances(node: Node) -> Rule | None:
+    lead = node.arg("x1").shape[:-2]
+    if any(value.shape[:-2] != lead for value in node.inputs):
+        return None
+    x1, x2, pairs = ([*range(len(lead)), *last] for last in (("i", None), ("j", None), "ij"))
+    return Rule(by_name(node, x1=x1, x2=x2, grad=pairs, cdist=pairs), [x1 if node.arg("grad") else pairs])
 
 
 def _normalize(input: Tensor, normalized_shape: Any, weight: Any, eps: Any, **named: Any) -> tuple[Tensor, ...]:
@@ -92,6 +109,14 @@ def _group_norm(node: Node) -> Rule:
     return Rule(inputs, [rows, [None], [None]] if backward else [rows, stats, stats], local=local)
 
 
+def _with_dense_rows(node: Node, piece: Piece) -> Call:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dense = [x.contiguous() if isinstance(x, Tensor) and x.dim() and x.stride(-1) != 1 else x for x in args]
+        return node.op(*dense, **kwargs)
+
+    return kernel, node.args
+
+
 @rule_of("""
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
@@ -108,6 +133,7 @@ def _attention_kernel(node: Node) -> Rule:
     results = node.result if isinstance(node.result, tuple) else ()
     if "logsumexp" in named:
         dims["logsumexp"] = queries[: len(named["logsumexp"].shape)]
-        return Rule(by_name(node, **dims), [queries, keys, keys, dims["attn_bias"]])
+        return Rule(by_name(node, **dims), [queries, keys, keys, dims["attn_bias"]], local=_with_dense_rows)
     outputs = [queries[: len(value.shape)] for value in node.outputs[:2]]
-    return Rule(by_name(node, **dims), outputs + [[None] * len(value.shape) if value else [] for value in results[2:]])
+    outputs += [[None] * len(value.shape) if value else [] for value in results[2:]]
+    return Rule(by_name(node, **dims), outputs, local=_with_dense_rows)

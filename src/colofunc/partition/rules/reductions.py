@@ -99,14 +99,14 @@ def _in_sums(node: Node) -> Callable[..., Any] | None:
     return definition and (lambda **named: definition(next(iter(named.values())), dims, **named))
 
 
-@rule_of("mean var var_mean linalg_vector_norm logsumexp any all max min argmax argmin prod median kthvalue")
+@rule_of("mean var var_mean linalg_vector_norm logsumexp any all max min argmax argmin prod median kthvalue mode")
 def _whole(node: Node) -> Rule:
     return Rule([dims_of(node.inputs[0], _reduced(node))], [_remaining(node)] * 2, expand=_in_sums(node))
 
 
 @rule_of("""
     _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-    cumsum cumprod cummax cummin logcumsumexp sort topk glu glu_backward
+    cumsum cumprod cummax cummin logcumsumexp sort topk glu glu_backward _fft_c2c _fft_r2c _fft_c2r
 """)
 def _along(node: Node) -> Rule:
     dims = dims_of(node.inputs[0], _reduced(node))

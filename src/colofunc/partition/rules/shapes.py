@@ -76,20 +76,21 @@ def _repeat(node: Node) -> Rule:
     return Rule([dims_of(x)], [[None] * lead + dims_of(x)])
 
 
-@rule_of("view_as_real view_as_complex view _conj _neg_view")
+@rule_of("colofunc::retype")
 def _retype(node: Node) -> Rule:
     x, out = node.inputs[0], node.outputs[0]
 
     def dims(rank: int) -> list[int | None]:
         return [dim if x.shape[dim : dim + 1] == out.shape[dim : dim + 1] else None for dim in range(rank)]
 
-    return Rule([dims(len(x.shape))], [dims(len(out.shape))])
+    return Rule([dims(len(x.shape))], [dims(len(out.shape))], local=_to_local_shape)
 
 
-@rule_of("diagonal")
+@rule_of("diagonal diagonal_scatter")
 def _diagonal(node: Node) -> Rule:
     dims = dims_of(node.inputs[0], [node.arg("dim1"), node.arg("dim2")])
-    return Rule([dims], [[*(dim for dim in dims if dim is not None), None]])
+    diagonal = [*(dim for dim in dims if dim is not None), None]
+    return Rule([dims], [diagonal]) if len(node.inputs) == 1 else Rule([dims, diagonal], [dims])
 
 
 @rule_of("unfold")
