@@ -123,7 +123,8 @@ class Aliases:
 
     def _undo(self, step: _Step, before: Value, part: Value) -> Value:
         """`before`, with `part` where the step looks."""
-        op, args = ops.WRITE_VIEW, tuple[Any, ...]((before, part, step.op, step.args))
+        op: Op = ops.WRITE_VIEW
+        args: tuple[Any, ...] = (before, part, step.op, step.args)
         if step.op is ops.RESHAPE:
             op, args = ops.RESHAPE, (part, before.shape)
         elif step.op is ops.PERMUTE:

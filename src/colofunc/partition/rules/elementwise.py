@@ -13,7 +13,7 @@ from colofunc.partition.rule import Call, Piece, Rule, broadcast, dims_of, rule_
     colofunc::ppermute colofunc::adamw colofunc::fold
     masked_fill floor_divide rsub hardswish hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward
     leaky_relu_backward softplus_backward mish_backward hardshrink_backward softshrink_backward complex polar
-    __and__ __or__ __xor__ __lshift__ __rshift__ _prelu_kernel _prelu_kernel_backward
+    __lshift__ __rshift__ _prelu_kernel _prelu_kernel_backward
     _standard_gamma_grad _dirichlet_grad
 """)
 def elementwise(node: Node) -> Rule:
