@@ -87,7 +87,7 @@ def stack(fn, *transforms):
 
 
 def _trainable(params):
-    return optree.tree_map(lambda x: x.detach().clone().requires_grad_(x.is_floating_point()), params)
+    return optree.tree_map(lambda x: x.detach().clone().requires_grad_(x.is_floating_point() or x.is_complex()), params)
 
 
 def torch_value_and_grad(fn, params, *args):

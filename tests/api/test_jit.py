@@ -169,6 +169,15 @@ def test_random_ops_follow_the_seed_and_not_the_mesh():
     assert_close(simulate({"dp": 2, "tp": 2}, _noise, torch.tensor(1), alike=True), [alone] * 4)
 
 
+def test_a_function_with_a_seed_of_its_own_gets_it():
+    def shifted(x, seed=0):
+        return (x + seed).sum()
+
+    x = cf.place(torch.zeros(1), P())
+    assert cf.jit(shifted)(x, seed=3) == cf.value_and_grad(shifted)(x, seed=3)[0] == cf.remat(shifted)(x, seed=3) == 3
+    assert cf.jit(torch.sum)(x, seed=3) == 0
+
+
 def test_torch_func_works_inside():
     def loss(params, batch):
         per_row = torch.func.vmap(torch.func.grad(mlp_loss), (None, 0))(params, batch)

@@ -87,6 +87,16 @@ def test_what_would_be_lost_is_refused(mesh):
 
 
 @on_ranks(dp=2)
+def test_a_view_is_refused_once_it_is_out_of_date(mesh):
+    x = cf.place(torch.zeros(4), P("dp"), mesh=mesh)
+    old = x.view(2, 2).T
+    x.add_(1)
+    with pytest.raises(cf.Error, match="written to since"):
+        old.sum()
+    assert x.view(2, 2).sum() == 4
+
+
+@on_ranks(dp=2)
 def test_printing_never_communicates(mesh):
     x = cf.place(normal(5, 3), P("dp"), mesh=mesh)
     if cf.rank() == 0:

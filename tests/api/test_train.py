@@ -167,6 +167,39 @@ def test_a_leaf_that_no_gradient_reaches_has_no_moments_and_no_decay(mesh):
     assert_close(found, torch_train(loss, params, BATCHES))
 
 
+@on_ranks(pp=2, dp=2)
+def test_a_pipelines_params_serve_functions_with_other_transforms(mesh):
+    params = cf.train_step(stack(mlp_loss, *SPLIT), ADAMW, mesh=mesh).init(mlp_params(), BATCHES[0]).params
+    expected = torch_value_and_grad(mlp_loss, mlp_params(), BATCHES[0])
+    for loss in (mlp_loss, cf.shard(mlp_loss, batch=P(("pp", "dp")))):
+        assert_close(cf.jit(loss)(params, BATCHES[0]), expected[0])
+        assert_close(cf.unshard(cf.value_and_grad(loss)(params, BATCHES[0])), expected)
+
+
+def _doubling(params, batch):
+    batch["x"].mul_(2)
+    return mlp_loss(params, batch)
+
+
+AWKWARD = {
+    "strided and expanded": lambda: (mlp_loss, {**mlp_params(), "up": normal(5, 3).T, "bias": normal(1).expand(5)}),
+    "parameters": lambda: (mlp_loss, {name: torch.nn.Parameter(x) for name, x in mlp_params().items()}),
+    "single elements": lambda: (lambda p, b: ((b["x"] * p[0]).tanh() * p[1]).sin().mean(), [normal(), normal(1, 1)]),
+    "writes to the batch": lambda: (_doubling, mlp_params()),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_arguments_train_and_are_left_as_they_were(name):
+    def work(mesh):
+        (loss, params), batches = AWKWARD[name](), [mlp_batch(seed) for seed in range(2)]
+        found = train(cf.train_step(stack(loss, *SPLIT), ADAMW, mesh=mesh), params, batches)
+        assert_close((params, batches), (AWKWARD[name]()[1], BATCHES[:2]))
+        assert_close(found, torch_train(loss, params, batches))
+
+    simulate({"pp": 2, "dp": 2}, work, alike=True)
+
+
 def test_a_static_argument_changed_in_place_is_seen():
     @dataclasses.dataclass
     class Settings:
@@ -260,6 +293,7 @@ MISTAKES = {
     "change the shapes": lambda: _updating(lambda grads, *_: (optree.tree_map(lambda x: x[None], grads), ())),
     "not what this step's optimizer makes": lambda: _step()[0](_step(optimizer=cf.optim.sgd(1))[1], BATCHES[0]),
     r"bias  float64\[5\] has the gradient None": lambda: cf.train_step(mlp_loss, ADAMW).apply_gradients(_step()[1], {}),
+    "meta device": lambda: cf.train_step(torch.dot, ADAMW, mesh=cf.Mesh("cpu")).init(normal(2).to("meta"), normal(2)),
     "from_module": lambda: cf.train_step(mlp_loss, ADAMW).init(torch.nn.Linear(1, 1), BATCHES[0]),
 }
 

@@ -104,6 +104,13 @@ class Call:
         if odd:
             raise Error(f"{caller}: these tensors are sparse or nested:{listing(odd)}Pass dense ones.")
 
+    def check_has_data(self, caller: str) -> None:
+        if meta := [path for path, leaf in zip(self.paths(), self.leaves) if isinstance(leaf, Tensor) and leaf.is_meta]:
+            raise Error(
+                f"{caller}: these tensors are on the meta device, and have no values:{listing(meta)}"
+                "To make a large model in pieces, give init a function of no arguments that builds the params."
+            )
+
     def check_concrete(self, caller: str) -> None:
         if compat.under_torch_func():
             raise Error(f"{caller} cannot run under a torch.func transform. Apply that to the function itself.")

@@ -92,10 +92,11 @@ class Compiled:
     def _target(self, tensor: Tensor) -> Tensor | None:
         if not isinstance(tensor, Placed):
             return tensor
-        if not tensor.writable:
+        if tensor.cell.base:
             raise Error(
                 f"{tensor!r} is a slice or a view of a placed tensor, and a write to it would not reach that one."
             )
+        tensor.cell.writes += 1
         if tensor.cell.piece is not None:
             tensor.cell.piece = tensor.cell.piece.contiguous()
         return tensor.cell.piece

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from colofunc.api.function import Transformed
-from colofunc.api.jit import forward_job, gradient_job, run
+from colofunc.api.jit import forward_job, gradient_job, run, with_seed
 from colofunc.api.placed import Placed
 from colofunc.api.placement import unshard
 from colofunc.api.runner import Runner
@@ -46,7 +46,7 @@ def _run_op(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     result = _run(op, args, kwargs, mutable)
     for x in tree.leaves(result) if op.is_view else ():
         if isinstance(x, Placed):
-            x.writable = False
+            x.cell.base = args[0].cell.base or (args[0].cell, args[0].cell.writes)
     if mutable and isinstance(result, Tensor):
         return kwargs.get("out", args[0])
     return result
@@ -69,7 +69,7 @@ class _Invocation:
 
     def __init__(self, fn: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.fn, self.seed = fn, kwargs.pop("seed", None)
-        self.leaves, self.structure = tree.flatten((args, kwargs))
+        self.leaves, self.structure = tree.flatten((args, with_seed(fn.__wrapped__, kwargs, self.seed)))
         self.params = sum(isinstance(leaf, Tensor) for leaf in tree.leaves(args[:1]))
         self.recorded = torch.is_grad_enabled()
         self.result: tree.Tree = None

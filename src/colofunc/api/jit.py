@@ -1,6 +1,7 @@
 """`jit`, `grad` and `value_and_grad`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,18 @@ def check_seed(caller: str, seed: Any) -> None:
     whole = isinstance(seed, int) and -(2**63) <= seed < 2**63
     if not whole and not (isinstance(seed, torch.Tensor) and seed.shape == () and seed.dtype == torch.int64):
         raise Error(f"{caller}: seed must be a 64-bit integer, or a 0-d int64 tensor, not {seed!r}.")
+
+
+def with_seed(fn: Function, kwargs: dict[str, Any], seed: Seed) -> dict[str, Any]:
+    """`seed=` keys a call's random ops. A function with a parameter of that name gets it as well."""
+    return {**kwargs, "seed": seed} if seed is not None and _takes_seed(fn) else kwargs
+
+
+def _takes_seed(fn: Function) -> bool:
+    try:
+        return "seed" in inspect.signature(fn).parameters
+    except ValueError:  # a builtin
+        return False
 
 
 def run(runner: Runner, make: Callable[..., Job], args: tuple[Any, ...], kwargs: dict[str, Any], seed: Seed) -> Any:
@@ -117,10 +130,10 @@ def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequenc
     @functools.wraps(plain, updated=())
     def compiled(*args: Any, seed: Seed = None, **kwargs: Any) -> Any:
         if active():
-            return fn(*args, **kwargs)
+            return fn(*args, **with_seed(plain, kwargs, seed))
         if missing := [number for number in donated if number not in range(len(args))]:
             raise Error(f"jit(): donate_argnums has {missing[0]!r}, but the call has {len(args)} positional arguments.")
-        return run(runner, make, args, kwargs, seed)
+        return run(runner, make, args, with_seed(plain, kwargs, seed), seed)
 
     return compiled
 
@@ -132,7 +145,7 @@ def _differentiated(name: str, fn: Function, mesh: Mesh | None, has_aux: bool, w
 
     @functools.wraps(plain, updated=())
     def compiled(*args: Any, seed: Seed = None, **kwargs: Any) -> Any:
-        return run(runner, make, args, kwargs, seed)
+        return run(runner, make, args, with_seed(plain, kwargs, seed), seed)
 
     return compiled
 

@@ -41,10 +41,12 @@ def place_on(mesh: Mesh) -> dict[str, int]:
 class Cell:
     """Holds a piece, for all the placed tensors that share it."""
 
-    __slots__ = ("donated", "piece")
+    __slots__ = ("base", "donated", "piece", "writes")
 
     def __init__(self, piece: Tensor | None) -> None:
-        self.piece, self.donated = piece, False  # None on a rank that holds nothing
+        self.piece, self.donated, self.writes = piece, False, 0  # the piece is None on a rank that holds nothing
+        # The result of a view op is a copy here. It notes what it is a view of, and that one's count of writes.
+        self.base: tuple[Cell, int] | None = None
 
     def get(self) -> Tensor | None:
         if self.donated:
@@ -52,13 +54,14 @@ class Cell:
                 "This tensor was donated to a step, which has reused its memory. Use what the step returned, "
                 "or pass donate=False."
             )
+        if self.base and self.base[0].writes != self.base[1]:
+            raise Error("This is a slice or a view of a placed tensor that has been written to since. Take it again.")
         return self.piece
 
 
 class Placed(Tensor):
     form: Form
     cell: Cell
-    writable: bool = True  # False for the result of a view op, which is a copy here
     run_op: ClassVar[Callable[..., Any]]  # set by `api.eager`, which needs the runners that need this class
     write: ClassVar[Callable[..., None]]  # likewise
 
@@ -76,9 +79,7 @@ class Placed(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            alias = Placed(args[0].form, args[0].cell, args[0].device)
-            alias.writable = args[0].writable
-            return alias
+            return Placed(args[0].form, args[0].cell, args[0].device)
         return cls.run_op(op, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

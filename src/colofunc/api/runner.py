@@ -70,6 +70,8 @@ class Runner:
         mesh = self.mesh_for(call)
         try:
             call.check(self.name)
+            if mesh.device.type != "meta":
+                call.check_has_data(self.name)
             job = make(mesh)
             built = job.build(mesh.shape, rank_at(mesh.shape, place_on(mesh)), mesh.device)
         except Exception as error:
