@@ -287,3 +287,57 @@ def test_torch_distributed_inside_a_loss_is_refused():
 
     with pytest.raises(cf.Error, match=r"cf\.psum"):
         on_mesh({"a": 2}, work)
+
+
+def ring_matmul(x, w):
+    count = cf.psum(1, "b")
+    out = cf.pvary(torch.zeros(2, count, 2, dtype=x.dtype), "b")
+    for turn in range(count):
+        out[..., (cf.axis_index("b") - turn) % count, :] = x @ w.T
+        w = cf.ppermute(w, "b", [(rank, (rank + 1) % count) for rank in range(count)])
+    return out.flatten(1)
+
+
+def picks(x, w):
+    own = cf.axis_index("b")
+    return x * w[own] + w.narrow(0, 2 * own, 2) + w[None, 1:3, own].T + w.select(-1, -1 - own) + w[own, own + 1]
+
+
+def plain_picks(x, w):
+    own = torch.arange(6) // 2
+    return x * w[own] + w + w[1:3, :3].T.reshape(6, 1) + w.T[-1 - own] + w[own, own + 1, None]
+
+
+@pytest.mark.parametrize(
+    ("body", "spec", "plain"), [(ring_matmul, P("b"), lambda x, w: x @ w.T), (picks, P(), plain_picks)]
+)
+def test_a_rank_indexes_by_its_own_number(body, spec, plain):
+    def loss(fn):
+        return lambda args: fn(*args).sin().sum()
+
+    fn = cf.shard_map(body, in_specs=(P("b"), spec), out_specs=P("b"), mesh=cf.Mesh(b=3))
+    args = arguments()[0], arguments()[0].cos()
+    compiled = simulate({"b": 3}, lambda mesh: cf.unshard(cf.grad(loss(fn), mesh=mesh)(args)), alike=True)
+    assert_close([torch.func.grad(loss(fn))(args), *compiled], [torch.func.grad(loss(plain))(args)] * 4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x if cf.axis_index("a") == 0 else -x,
+        lambda x: x[cf.axis_index("a") :],
+        lambda x: x * float(cf.ppermute(torch.ones(()), "a", [(0, 1)])),
+    ],
+)
+def test_a_python_value_that_depends_on_the_rank_is_refused(body):
+    fn, x = cf.shard_map(body, in_specs=P("a"), out_specs=P("a"), mesh=cf.Mesh(a=2)), torch.ones(4, 3)
+    with pytest.raises(cf.Error, match=r"test_shard_map.py.*depends on the rank"):
+        fn(x)
+    with pytest.raises(cf.Error, match=r"test_shard_map.py.*depends on the rank"):
+        gradient_programs({"a": 2}, lambda x: fn(x).sum(), x)
+
+
+def test_the_interpreter_names_pvary_for_a_write_that_it_cannot_make():
+    fn = cf.shard_map(lambda x: torch.zeros(2).add_(x), in_specs=P("a"), out_specs=P("a"), mesh=cf.Mesh(a=2))
+    with pytest.raises(cf.Error, match="pvary"):
+        fn(torch.ones(4))

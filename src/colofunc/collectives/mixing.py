@@ -4,12 +4,16 @@ The mark does nothing on the way forward. On the way back it sums over the ranks
 or a closed-over one, gets its whole gradient exactly once.
 """
 
+import re
 from typing import Any
 
 import torch
 
+from colofunc.collectives.indexing import by_rank
 from colofunc.collectives.region import Axes, Region
 from colofunc.core import compat
+from colofunc.core.errors import Error, user_line
+from colofunc.graph import ops
 
 Tensor = torch.Tensor
 
@@ -17,6 +21,7 @@ Tensor = torch.Tensor
 _UNMIXED = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _UNMIXED |= {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 _WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
+_NEEDS_CONTENTS = re.compile(r"vmap: .*(control flow|\.item\(\)|dynamic shape)")
 
 
 def _tensors(item: Any) -> list[Tensor]:
@@ -46,12 +51,23 @@ class Mixing(torch.overrides.TorchFunctionMode):
                 else item
             )
 
+        writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+        target = args[0] if writes and args and isinstance(args[0], Tensor) else None
+        if target is not None and region.tracer is None and (wider := sorted(axes - region.varying(target))):
+            raise Error(
+                f"{user_line()} writes what varies over {wider} into a tensor that does not. With all ranks in one "
+                f"process, pass that tensor through cf.pvary(x, {wider}) first, or make a new one."
+            )
         if axes and torch.is_grad_enabled():
-            target, args = args[:1], marked(tuple(args))
-            kwargs = {key: marked(item) for key, item in kwargs.items()}
-            if name in _WRITERS or (name.endswith("_") and not name.endswith("__")):
-                if isinstance(args[0], Tensor) and args[0] is not target[0]:
-                    target[0].copy_(args[0])
-                args = (*target, *args[1:])
+            args, kwargs = marked(tuple(args)), {key: marked(item) for key, item in kwargs.items()}
+            if target is not None and args[0] is not target:
+                args = (target.copy_(args[0]), *args[1:])
         with region.drawing(axes):
-            return fn(*args, **kwargs)
+            if axes and (found := by_rank(name, args, kwargs, region.varying)) is not NotImplemented:
+                return found
+            try:
+                return fn(*args, **kwargs)
+            except RuntimeError as error:
+                if region.indices and _NEEDS_CONTENTS.match(str(error)):
+                    raise Error(ops.PER_RANK.format(line=user_line())) from None
+                raise

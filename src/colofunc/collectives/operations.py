@@ -35,9 +35,10 @@ def pvary(x: Tree, axis_name: Names) -> Tree:
     """`x`, counted as varying over the axis, so that its gradient is summed over it.
 
     torch's own ops do this where it is needed. An `autograd.Function` that mixes it with varying tensors does not.
+    The result is a copy, which each rank may write to.
     """
     region = current("pvary()")
-    return tree.map_tensors(lambda leaf: region.vary(leaf, region.axes("pvary()", axis_name)), x)
+    return tree.map_tensors(lambda leaf: region.vary(leaf, region.axes("pvary()", axis_name)).clone(), x)
 
 
 def psum(x: Tree, axis_name: Names) -> Tree:

@@ -22,6 +22,7 @@ class Primitive:
     name: str
     kernel: Callable[..., Any]
     view: bool = False  # the result may share the first argument's memory
+    per_rank: bool = False  # it moves values between ranks or microbatches, which its kernel alone does not show
 
     def __str__(self) -> str:
         return self.name

@@ -27,10 +27,10 @@ class TimeAxis:
 
 
 # Each takes (x, axis name), and changes only how x lies on that axis. `shard_map` uses them on the mesh's axes.
-ENTER = Primitive("enter", ops.identity, view=True)  # the rows of a batch -> each microbatch's own chunk
-LEAVE = Primitive("leave", ops.identity, view=True)  # and back
+ENTER = Primitive("enter", ops.identity, view=True, per_rank=True)  # a batch's rows -> each one's own chunk
+LEAVE = Primitive("leave", ops.identity, view=True, per_rank=True)  # and back
 VARY = Primitive("vary", ops.identity, view=True)  # one value -> each microbatch's own copy
-TOTAL = Primitive("total", ops.identity, view=True)  # each microbatch's own value -> their sum
+TOTAL = Primitive("total", ops.identity, view=True, per_rank=True)  # each one's own value -> their sum
 # Takes (changed, copy, axis name), where `copy` came from VARY. Each microbatch's copy is then what the one before
 # left in `changed`, and the result is what the last one left.
 CARRY = Primitive("carry", ops.identity, view=True)

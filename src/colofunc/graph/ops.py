@@ -119,7 +119,11 @@ PICK_BACKWARD = Primitive("pick_backward", _pick_backward)
 LOGIT_GRADIENT = Primitive("logit_gradient", lambda x, *args: overwrite_with_logit_gradient(x.clone(), *args))
 
 # (x, pairs, axes): each rank's own x, sent along (source, target) pairs. Only the compiler can carry it out.
-PPERMUTE = Primitive("ppermute", torch.zeros_like)
+PPERMUTE = Primitive("ppermute", torch.zeros_like, per_rank=True)
+PER_RANK = (
+    "{line} needs, for a branch, a number or a shape, the contents of a tensor that depends on the rank. All ranks run "
+    "one trace, so use torch.where, index with it as in x[i], or take a run of entries with x.narrow(dim, i, length)."
+)
 UNSUMMED = (
     "Inside shard_map, a tensor that is the same on all ranks of {axis!r} gets a gradient that varies over them. An "
     "autograd.Function has mixed it with varying tensors: pass it through cf.pvary(x, {axis!r}) first."

@@ -312,6 +312,8 @@ class Tracer(compat.TorchDispatchMode):
                     stack.pop()
                 elif missing := [source for source in node.inputs if source not in known]:
                     stack += missing
+                elif isinstance(node.op, Primitive) and node.op.per_rank:
+                    raise Error(ops.PER_RANK.format(line=user_line()))
                 else:
                     _run(node, known, torch.device("cpu"))
         return known[value]
