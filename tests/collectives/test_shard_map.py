@@ -223,11 +223,11 @@ def test_placed_arguments_run_on_their_mesh():
 
 def test_dropout_differs_between_ranks_only_where_its_input_does():
     body = lambda x, w: (F.dropout(x), F.dropout(w))  # noqa: E731
-    dropped = cf.shard_map(body, in_specs=(P("a"), P()), out_specs=(P("a"), P("a")))
+    dropped = cf.shard_map(body, in_specs=(P("a"), P()), out_specs=(P("a"), P("a")), mesh=cf.Mesh(a=2))
     work = lambda mesh: cf.unshard(cf.jit(dropped, mesh=mesh)(torch.ones(2, 64), torch.ones(1, 64), seed=0))  # noqa: E731
-    x, w = simulate({"a": 2}, work)[0]
-    assert not torch.equal(*x)
-    assert torch.equal(*w)
+    for x, w in (simulate({"a": 2}, work)[0], dropped(torch.ones(2, 64), torch.ones(1, 64))):
+        assert not torch.equal(*x)
+        assert torch.equal(*w)
 
 
 class Scale(torch.autograd.Function):

@@ -25,7 +25,7 @@ _NEEDS_CONTENTS = re.compile(r"vmap: .*(control flow|\.item\(\)|dynamic shape)")
 
 
 def _tensors(item: Any) -> list[Tensor]:
-    if type(item) in (list, tuple):
+    if isinstance(item, list | tuple):
         return [tensor for inner in item for tensor in _tensors(inner)]
     return [item] if isinstance(item, Tensor) else []
 
@@ -66,8 +66,11 @@ class Mixing(torch.overrides.TorchFunctionMode):
             if axes and (found := by_rank(name, args, kwargs, region.varying)) is not NotImplemented:
                 return found
             try:
-                return fn(*args, **kwargs)
+                found = fn(*args, **kwargs)
             except RuntimeError as error:
                 if region.indices and _NEEDS_CONTENTS.match(str(error)):
                     raise Error(ops.PER_RANK.format(line=user_line())) from None
                 raise
+        if region.indices and isinstance(found, Tensor) and (drawn := sorted(region.varying(found) - axes)):
+            return region.stack(found, drawn)[0]  # vmap drew for each rank, where the arguments were alike
+        return found
