@@ -127,9 +127,14 @@ class Propagation:
             self._fed.add(placed)
 
     def _constraint(self, node: Node, have: Layout) -> Rule:
-        """Fixes the mesh's axes, but for those of stages and of a `shard_map` that the value is in."""
-        time = Layout.of({axis: have[axis] for axis in self.space.time})
-        asked = layout_of(axes_of(node.args[1]), node.outputs[0].shape, self.space.sizes, around=time)
+        """Fixes the mesh's axes, but for those of stages and of a `shard_map` that the value is in.
+
+        Microbatches keep their rows. So does an axis of whose uneven shares they are cut.
+        """
+        time = {axis: split for axis, split in have.splits().items() if axis in self.space.time}
+        kept = {outer: have[outer] for split in time.values() for outer in split.within} | time
+        axes = {axis: dim for axis, dim in axes_of(node.args[1]).items() if axis not in kept}
+        asked = layout_of(axes, node.outputs[0].shape, self.space.sizes, around=Layout.of(kept))
         free = {*self.space.time, *(axis for owner in self.problem.owners for axis in owner)}
         free.update(axis for axis in have if have[axis] == Varying())
         if taken := sorted(free.intersection(asked)):
@@ -137,7 +142,8 @@ class Propagation:
                 f"constrain() at {node.origin.source}: {taken[0]!r} is taken by a pipeline or a shard_map here."
             )
         dims = dims_of(node.outputs[0])
-        return Rule([dims], [dims], given={axis: [asked[axis]] * 2 for axis in self.space.sizes if axis not in free})
+        given = {axis: asked[axis] for axis in self.space.sizes if axis not in free} | kept
+        return Rule([dims], [dims], given={axis: [placement] * 2 for axis, placement in given.items()})
 
     def _choose(self, node: Node, rule: Rule | None, have: list[Layout], owner: Layout) -> tuple[list[Layout], bool]:
         """The layouts of the operands, and whether a split input had to be gathered."""
