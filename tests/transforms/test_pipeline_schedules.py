@@ -190,3 +190,19 @@ def test_a_forward_only_schedule_evaluates_and_refuses_to_train():
     assert_close(simulate({"pp": 2}, lambda mesh: cf.jit(loss, mesh=mesh)(*args)), [gpt_loss(*args)] * 2)
     with pytest.raises(cf.Error, match="no backward pass"):
         gradient_programs({"pp": 2}, loss, *args)
+
+
+def test_aux_may_mix_rows_with_a_statistic_of_the_whole_batch():
+    def plain(params, x):
+        first = torch.tanh(x @ params[0])
+        last = torch.tanh(first @ params[1])
+        return last.square().mean(), [first.std(), first - first.mean(0), first / last.amax(), last @ first.T]
+
+    args = list(torch.randn(2, 3, 3, dtype=torch.float64)), torch.randn(7, 3, dtype=torch.float64)
+    loss = cf.pipeline(plain, microbatches=3, schedule="zb-h1")
+
+    def work(mesh):
+        return cf.unshard((cf.grad(loss, mesh=mesh, has_aux=True)(*args), cf.jit(loss, mesh=mesh)(*args)))
+
+    for found in simulate({"pp": 2}, work, alike=True):
+        assert_close(found, (torch.func.grad(plain, has_aux=True)(*args), plain(*args)))

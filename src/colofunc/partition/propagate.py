@@ -59,6 +59,9 @@ class Propagation:
         sums = [node for node in problem.graph.nodes if node.origin.role == "backward" and name_of(node.op) == "add"]
         self._terms = {value for node in sums for value in node.inputs}
         self._stages: dict[Value, int] = {}  # in which each value is made
+        self._late: dict[Value, set[str]] = defaultdict(set)  # the microbatch axes whose last index it waits for
+        backward = [value for node in problem.graph.nodes if node.origin.role == "backward" for value in node.outputs]
+        self._trained = set(problem.graph.pruned(backward).nodes)  # what gradients need
         self._fed = set(problem.batch)
         self._batch_axes = {axis for value in problem.batch for axis in problem.fixed[value]}
         for node in problem.graph.nodes:
@@ -81,9 +84,11 @@ class Propagation:
         if fixed := node.op is ops.PLACE and node.outputs[0] in self.problem.fixed:
             layouts = [self.problem.fixed[node.outputs[0]]] * 2
         else:
-            layouts, gathered = self._choose(
-                node, rule, have, REPLICATED if stage is None else self.problem.owners[stage]
-            )
+            owner = REPLICATED if stage is None else self.problem.owners[stage]
+            layouts, gathered = self._choose(node, rule, have, owner)
+            if node not in self._trained and any(x[axis] for axis in self._waits(inputs, layouts) for x in layouts):
+                # It mixes rows with a statistic of them all. No gradient waits for it, so it can run once, at the end.
+                layouts, gathered = self._choose(node, rule, [*map(self._joined, have)], owner)
             if gathered and rule and rule.expand:
                 return self._expand(node, rule.expand, stage)
             if gathered and rule is None:
@@ -96,10 +101,25 @@ class Propagation:
         if earlier or stage is not None:
             self._stages.update(dict.fromkeys(node.outputs, min(earlier) if stage is None else stage))
         self.layouts.update(zip(node.outputs, layouts[len(inputs) :]))
+        self._late.update(dict.fromkeys(node.outputs, self._waits(inputs, layouts)))
         if not self._fed.isdisjoint(inputs):
             self._fed.update(node.outputs)
         if self.problem.attention == "ulysses":
             self._trade_back(have)
+
+    def _waits(self, inputs: list[Value], layouts: list[Layout]) -> set[str]:
+        """The microbatch axes whose last index a node must wait for, if it reads its inputs in these layouts."""
+        return {
+            axis
+            for axis in self.space.time
+            for value, read in zip(inputs, layouts)
+            if axis in self._late[value] or (value in self._stages and self.layouts[value][axis] and not read[axis])
+        }
+
+    def _joined(self, layout: Layout) -> Layout:
+        for axis in self.space.time:
+            layout = layout if layout[axis] == Varying() else layout.without(axis)
+        return layout
 
     def _trade_back(self, have: list[Layout]) -> None:
         """If the last node was attention that traded positions for heads, its results return to positions."""
@@ -277,6 +297,8 @@ class Propagation:
                     self._readers[self.stand_ins[value]] += self._readers[value]
         nodes = tracer.graph.pruned([self.stand_ins[value] for value in node.outputs]).nodes
         self._readers.update(value for inner in nodes for value in inner.inputs)
+        if node in self._trained:
+            self._trained.update(nodes)
         for inner in nodes:
             inner.origin = node.origin
             self._visit(inner, stage if not self._fed.isdisjoint(self.inputs(inner)) else None)
