@@ -45,6 +45,7 @@ LAYERS = {
     "stopped": (lambda a, b: [(a, b), (a, b)], lambda x, w, frozen: x @ w + x.detach() @ frozen.detach()),
     "in place": (lambda a, b: [(a, b)], _write_in_place),
 }
+SCHEDULES = {"gpipe": 1, "1f1b": 1, "zb-h1": 1, "zb-h2": 1, "interleaved": 2, "zb-v": 2}  # with the stages on a rank
 
 
 class Case:
@@ -94,7 +95,9 @@ class Case:
     def _pick_microbatches(self):
         self.chunks, self.chunking, self.exact = 1, [], False
         wanted = [(cf.accumulate, {})] * self._chance(0.35)
-        wanted += [(cf.pipeline, {"schedule": self._random.choice(["gpipe", "1f1b"])})] * ("pp" in self.sizes)
+        schedule = self._random.choice(list(SCHEDULES))
+        self.stages = self.sizes.get("pp", 1) * SCHEDULES[schedule]
+        wanted += [(cf.pipeline, {"schedule": schedule, "chunks": SCHEDULES[schedule]})] * ("pp" in self.sizes)
         for transform, options in wanted:
             count, chunked = self._random.randint(1, 3), self._chance(0.3)
             added = self._add(transform, microbatches=count, per_microbatch=chunked, **options)
@@ -132,7 +135,7 @@ class Case:
             self.layers.append((kind, names, extras))
         self.params["unused"] = self._normal(3, 2)
         self.remats = {span for span in self._spans(0, len(widths)) if self._chance(0.2)}
-        self.marked = len(widths) >= self.sizes.get("pp", 1) and self._chance(0.3)
+        self.marked = len(widths) >= self.stages and self._chance(0.3)
         self.ending, self.decayed = pick(["cross entropy", "masked mean", "sum"]), self._chance(0.2)
         self.notes += [*map(str, self.layers), f"{self.remats=} {self.marked=} {self.ending=} {self.decayed=}"]
         self.notes.append(str({name: list(x.shape) for name, x in self.params.items()}))
