@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import assert_close, count_collectives, gradient_programs, on_mesh, stack, starts
+from harness import assert_close, count_collectives, gradient_programs, normal, on_mesh, stack, starts
 from simulator import simulate
 
 import colofunc as cf
@@ -341,3 +341,18 @@ def test_the_interpreter_names_pvary_for_a_write_that_it_cannot_make():
     fn = cf.shard_map(lambda x: torch.zeros(2).add_(x), in_specs=P("a"), out_specs=P("a"), mesh=cf.Mesh(a=2))
     with pytest.raises(cf.Error, match="pvary"):
         fn(torch.ones(4))
+
+
+@pytest.mark.parametrize("rows", [8, 10])
+def test_microbatches_pass_through_a_region_that_splits_the_batch(rows):
+    def plain(params, x):
+        return (torch.tanh(x @ params[0]) @ params[1]).square().mean()
+
+    @cf.accumulate(microbatches=4)
+    def loss(params, x):
+        body = lambda x: cf.pmean((x @ params[1]).square().mean(), "a")  # noqa: E731
+        return cf.shard_map(body, in_specs=P("a"), out_specs=P())(torch.tanh(x @ params[0]))
+
+    args = [normal(3, 4), normal(4, 2)], normal(rows, 3)
+    for found in simulate({"a": 2}, lambda mesh: cf.unshard(cf.grad(loss, mesh=mesh)(*args)), alike=True):
+        assert_close(found, torch.func.grad(plain)(*args))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from colofunc.compiler.tracing import Traced
 from colofunc.core.errors import Error
-from colofunc.core.layout import REPLICATED, Layout, Owned, owned
+from colofunc.core.layout import REPLICATED, Layout, Owned, Shape, Sizes, owned
 from colofunc.core.spec import layout_of
 from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of
-from colofunc.graph.microbatch import TRANSPOSES
+from colofunc.graph.microbatch import ENTER, TRANSPOSES
 from colofunc.graph.transform import Leaf, Plan, Transform
 from colofunc.partition.propagate import Problem
 from colofunc.partition.route import Space
@@ -49,15 +49,26 @@ def lay_out(plan: Plan, transforms: Sequence[Transform]) -> None:
     for transform in transforms:
         transform.storage(plan)
     sizes = space_of(plan.sizes, plan).sizes
+    fed = plan.graph.downstream(leaf.value for leaf in plan.batch)
+    regions = {node.args[-1] for node in plan.graph.nodes if node.op is ENTER and node.inputs[0] in fed}
     for leaf in plan.batch:
         leaf.used = leaf.stored = _asked(leaf, plan)
         if leaf.value.shape and any(axis.chunked for axis in plan.time):
             inner = leaf.axes or {axis: split.dim for axis, split in leaf.stored.splits().items()}
             leaf.used = layout_of({axis.name: 0 for axis in plan.time if axis.chunked} | inner, leaf.value.shape, sizes)
-        # Inside the mesh's splits, a rank's microbatches are slices of its own rows.
-        for axis in plan.time:
-            if leaf.value.shape and not axis.chunked and axis.name in sizes:
-                leaf.used = leaf.used.divided(leaf.value.shape, 0, axis.name, sizes)
+        if leaf.value.shape and (time := [axis.name for axis in plan.time if not axis.chunked and axis.size > 1]):
+            later = [axis for axis in plan.sizes if axis in regions and not leaf.used[axis]]
+            leaf.used = _in_microbatches(leaf.used, leaf.value.shape, later, time, sizes)
+
+
+def _in_microbatches(layout: Layout, shape: Shape, later: list[str], time: list[str], sizes: Sizes) -> Layout:
+    """A rank's microbatches are slices of its own rows, also over the axes on which a `shard_map` splits `later`."""
+    share, extra = divmod(shape[0], math.prod(sizes[axis] for axis in (*layout.splits(0), *later)))
+    if extra or share < math.prod(sizes[axis] for axis in time):
+        later = []
+    for axis in (*later, *time):
+        layout = layout.divided(shape, 0, axis, sizes)
+    return Layout.of({axis: layout[axis] for axis in layout if axis not in later})
 
 
 def _asked(leaf: Leaf, plan: Plan) -> Layout:
