@@ -206,3 +206,10 @@ def test_aux_may_mix_rows_with_a_statistic_of_the_whole_batch():
 
     for found in simulate({"pp": 2}, work, alike=True):
         assert_close(found, (torch.func.grad(plain, has_aux=True)(*args), plain(*args)))
+
+
+def test_microbatches_that_an_op_joins_again_are_reported():
+    args = list(torch.randn(2, 3, 3, dtype=torch.float64)), torch.randn(4, 3, dtype=torch.float64)
+    with pytest.warns(UserWarning, match=r"test_pipeline_schedules.py.*whole batch at once"):
+        found = cf.grad(cf.accumulate(lambda params, x: chain(params, x.roll(1, 0)), microbatches=2))(*args)
+    assert_close(cf.unshard(found), torch.func.grad(chain)(*args))

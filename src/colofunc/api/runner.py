@@ -90,6 +90,12 @@ class Runner:
                 "Their inputs are gathered, and each runs whole on every rank: right, but slow. "
                 "cf.register_rule gives an op of your own a rule.",
             )
+        if built.undivided:
+            _warn(
+                f"From {built.undivided.origin.source} on, most of the function runs on the whole batch at once, since "
+                "an op before it needs all the rows (it reorders them, say). The result is right, but the microbatches "
+                "save no memory and fill no pipeline. Do that op before the step, or pass per_microbatch=True."
+            )
         if not self._casual:
             self._count_trace(call)
         return Compiled(job, built, mesh)

@@ -18,6 +18,7 @@ from colofunc.compiler.traffic import participants
 from colofunc.compiler.unroll import unroll
 from colofunc.core.mesh import coordinates
 from colofunc.core.program import Group, Program, registers
+from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Value, replace_values
 from colofunc.partition.partition import partition
 
@@ -27,6 +28,7 @@ class Built:
     program: Program
     graph: Graph  # partitioned, so its inputs and outputs have their layouts
     fallbacks: list[Node]
+    undivided: Node | None  # the first heavy node, if most of the work runs on all microbatches at once
 
 
 def build(
@@ -58,7 +60,15 @@ def build(
         groups=_groups(graph, mesh),
         digest=_digest(graph, planned, mesh),
     )
-    return Built(program, graph, partitioned.fallbacks)
+    return Built(program, graph, partitioned.fallbacks, _undivided(graph, planned))
+
+
+def _undivided(graph: Graph, planned: Planned) -> Node | None:
+    problem = planned.problem
+    time = [axis for axis in problem.space.time if any(problem.fixed[value][axis] for value in problem.batch)]
+    heavy = [node for node in graph.nodes if node.stage is not None and node.origin.role == "forward" and flops(node)]
+    whole = [node for node in heavy if not all(node.outputs[0].layout[axis] for axis in time)]
+    return whole[0] if 2 * sum(map(flops, whole)) > sum(map(flops, heavy)) else None
 
 
 def _groups(graph: Graph, mesh: dict[str, int]) -> tuple[Group, ...]:
