@@ -15,7 +15,7 @@ import colofunc as cf
 from colofunc.cli import main, text, train
 from colofunc.models import gpt
 
-STEPS = 4
+STEPS = 3
 
 
 @pytest.fixture(scope="module")

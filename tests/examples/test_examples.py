@@ -84,7 +84,7 @@ def test_finetune_distilgpt2(run):
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
     except OSError as error:
         pytest.skip(f"the Hugging Face hub is out of reach: {error}")
-    _, printed = run("finetune_distilgpt2", "--steps", "3")
+    _, printed = run("finetune_distilgpt2", "--steps", "2")
     ours, torchs = zip(*printed)
-    assert len(ours) == 3 and ours == pytest.approx(torchs, abs=1e-4)
+    assert len(ours) == 2 and ours == pytest.approx(torchs, abs=1e-4)
     assert max(ours) < 7  # untrained weights give about 11

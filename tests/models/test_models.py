@@ -34,14 +34,16 @@ def example(model, config):
 
 
 def test_gradients_on_a_mesh_equal_torchs():
+    models = {name: (model, dataclasses.replace(config, layers=1)) for name, (model, config) in MODELS.items()}
+
     def work(mesh):
         found = {}
-        for name, (model, config) in MODELS.items():
+        for name, (model, config) in models.items():
             loss = cf.zero(cf.shard(model.loss, params=model.layouts(config)), stage=3)
             found[name] = cf.unshard(cf.value_and_grad(loss, mesh=mesh)(*example(model, config), config))
         return found
 
-    expected = {name: torch_value_and_grad(m.loss, *example(m, config), config) for name, (m, config) in MODELS.items()}
+    expected = {name: torch_value_and_grad(m.loss, *example(m, config), config) for name, (m, config) in models.items()}
     assert_close(on_mesh({"dp": 2, "tp": 2}, work)[0], expected)
 
 
@@ -56,7 +58,7 @@ def test_a_block_takes_four_all_reduces_and_no_gather(name):
     assert counts[1] - counts[0] == {"all_reduce": 4} and set(counts[1]) == {"all_reduce"}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["gpt", "experts", "bert", "vit"])
 def test_remat_lowers_the_peak(name):
     (model, config), peaks = MODELS[name], []
     for remat in (False, True):

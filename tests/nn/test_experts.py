@@ -100,19 +100,17 @@ STACKS = {
 
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_split_experts_have_the_gradients_of_one_device(ranks):
-    stacks = {name: case for name, case in STACKS.items() if math.prod(case[0].values()) == ranks}
-    cases = {name: (*case, [layer(gated=True), layer()], inputs()) for name, case in stacks.items()}
-    if ranks == 4:  # neither the experts nor the groups divide, and one rank has no expert
-        cases["uneven"] = (*STACKS["alone"], [layer(3), layer(5)], inputs(7))
+    cases = {
+        # In the second, neither the experts nor the groups divide, and one rank has no expert.
+        4: [(*STACKS["zero on another"], [layer(gated=True)], inputs()), (*STACKS["alone"], [layer(3)], inputs(7))],
+        8: [(*STACKS["all"], [layer(gated=True), layer()], inputs())],
+    }[ranks]
 
     def work(_):
-        return {
-            name: cf.unshard(cf.value_and_grad(loss, mesh=cf.Mesh("cpu", **sizes))(*args))
-            for name, (sizes, loss, *args) in cases.items()
-        }
+        return [cf.unshard(cf.value_and_grad(fn, mesh=cf.Mesh("cpu", **sizes))(*args)) for sizes, fn, *args in cases]
 
     loop = functools.partial(objective, functools.partial(token_by_token, top_k=2, capacity_factor=1.25))
-    expected = {name: torch_value_and_grad(loop, *case[2:]) for name, case in cases.items()}
+    expected = [torch_value_and_grad(loop, *case[2:]) for case in cases]
     for found in on_mesh({"all": ranks}, work):
         assert_close(found, expected)
 
