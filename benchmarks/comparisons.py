@@ -70,7 +70,7 @@ COMPARISONS: dict[str, dict[str, Contender]] = {
     "zero1": {**_ZERO_PEERS, OURS: on_axis("dp", partial(zero, stage=1))},
     "zero2": {**_ZERO_PEERS, OURS: on_axis("dp", partial(zero, stage=2))},
     "zero3": {"FSDP2": peers.fsdp2, OURS: on_axis("dp", partial(zero, stage=3))},
-    "tp": {"DTensor": peers.dtensor, OURS: on_axis("tp", tensor_parallel)},
+    "tp": {"DTensor": peers.dtensor, "DTensor, plain plan": peers.plain_dtensor, OURS: on_axis("tp", tensor_parallel)},
     "pp": {"Schedule1F1B": peers.one_f_one_b, OURS: on_axis("pp", pipeline)},
     "zb": {
         "Schedule1F1B": peers.one_f_one_b,

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleZBVZeroBubble
-from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import colofunc as cf
@@ -81,13 +81,20 @@ def fsdp2(workload: Workload, mesh: cf.Mesh) -> Step:
     return _train(module, _adamw(module, workload), batches)
 
 
-def dtensor(workload: Workload, mesh: cf.Mesh) -> Step:
+def dtensor(workload: Workload, mesh: cf.Mesh, *, styles: tuple[type, ...] = (object,)) -> Step:
+    """`styles` are the kinds of entry in the workload's plan that are used."""
     if workload.tp_plan is None:
         raise NotApplicable("it needs the workload's module and tp_plan")
-    plan, module = workload.tp_plan(mesh.size), _module(workload, mesh)
+    plan = {name: style for name, style in workload.tp_plan(mesh.size).items() if isinstance(style, styles)}
+    module = _module(workload, mesh)
     # Every rank already holds the same weights, so none need be sent.
     parallelize_module(module, init_device_mesh(mesh.device.type, (mesh.size,)), plan, src_data_rank=None)
     return _train(module, _adamw(module, workload), list(workload.batches))
+
+
+def plain_dtensor(workload: Workload, mesh: cf.Mesh) -> Step:
+    """Column-wise and row-wise layers alone, as plans are usually written."""
+    return dtensor(workload, mesh, styles=(ColwiseParallel, RowwiseParallel))
 
 
 def one_f_one_b(workload: Workload, mesh: cf.Mesh) -> Step:
