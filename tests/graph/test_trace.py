@@ -349,6 +349,18 @@ def test_autocast_inside_the_loss():
     torch.testing.assert_close((value, grads), torch_value_and_grad(lambda params: loss(params)[0], params))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rows_that_pick_their_matrix_under_autocast(transposed):
+    def loss(params):
+        x, stack = params[0], params[1].view(2, 6, 2)
+        with torch.autocast("cpu", torch.bfloat16):
+            chosen = stack[torch.tensor([1, 0, -1, 1])]
+            return (chosen.mT @ x[..., None] if transposed else x[:, None] @ chosen).float().square().sum()
+
+    params = [x.mul(2).round().float() for x in inputs()]  # small integers, which bfloat16 holds exactly
+    assert_close(cf.value_and_grad(loss)(params), torch_value_and_grad(loss, params))
+
+
 TABLE = torch.arange(24, dtype=torch.float64).view(4, 6).sqrt()
 
 

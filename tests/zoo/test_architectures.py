@@ -48,6 +48,11 @@ def run(name, sizes, *transforms, **options):
     return simulate(sizes, work, alike=True)[-1]
 
 
+def built(loss, *args, **sizes):
+    job = gradient_job(*opened("built()", loss), False, True, Call(args), True, cf.Mesh("cpu", **sizes))
+    return job.build(sizes, 0, META)
+
+
 def assert_same(name, found, expected):
     """Many models compute their loss in fp32 whatever their weights are, and T5 its norms."""
     narrow = expected[0].dtype == torch.float32 or name == "t5"
@@ -68,10 +73,9 @@ def test_gradients_under_zero_and_tensor_parallelism(name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_data_parallelism_gathers_nothing(name):
     loss, params, batch = functional(name, dropout=0.1)
-    mesh, (plain, transforms) = cf.Mesh("cpu", dp=3), opened("", cf.shard(loss, batch=P("dp")))
-    built = gradient_job(plain, transforms, False, True, Call((params, batch)), True, mesh).build({"dp": 3}, 0, META)
-    assert not built.fallbacks
-    assert {move_of(node) for node in built.graph.nodes} <= {None, "slice", "spread", "all_reduce"}
+    found = built(cf.shard(loss, batch=P("dp")), params, batch, dp=3)
+    assert not found.fallbacks
+    assert {move_of(node) for node in found.graph.nodes} <= {None, "slice", "spread", "all_reduce"}
 
 
 @pytest.mark.parametrize("name", [*CORE, "mixtral", "swin"])
@@ -134,12 +138,14 @@ def test_gradient_checkpointing_saves_memory():
     assert peak() < 0.6 * plain
 
 
-def test_experts_copy_no_matrix_for_a_token():
+@pytest.mark.parametrize("mixed", [False, True])
+def test_experts_copy_no_matrix_for_a_token(mixed):
     config = hf.MixtralConfig(vocab_size=64, hidden_size=128, intermediate_size=256, num_hidden_layers=1)
     module, batch = on_meta(hf.MixtralForCausalLM, config, 4, 256)
     params, apply = cf.from_module(module)
-    (program,) = gradient_programs({}, lambda p, b: apply(p, **b).loss, params, batch)
-    assert peak_bytes(program) < 4 * 256 * (128 * 256 * 4) / 2
+    loss = torch.autocast("cpu", enabled=mixed)(lambda p, b: apply(p, **b).loss)
+    largest = max(value.numel for node in built(loss, params, batch).graph.nodes for value in node.outputs)
+    assert largest < 4 * 256 * (128 * 256) / 8
 
 
 def test_a_large_model_is_planned_without_weights():

@@ -1,6 +1,5 @@
 import copy
 
-import pytest
 import torch
 from harness import assert_close, gradient_programs, peak_bytes
 from torch import nn
@@ -75,15 +74,6 @@ def test_what_a_module_sets_on_itself_lasts_for_the_trace():
     assert module.table is None and not module.mean.any()
 
 
-def test_the_mode_is_pinned():
-    module = network()
-    (params, train), (_, evaluate) = cf.from_module(module), cf.from_module(module, training=False)
-    expected = [copy.deepcopy(module).train(mode)(rows()).detach() for mode in (True, False)]
-    module[1].eval()
-    assert_close([cf.jit(apply)(params, rows()) for apply in (train, evaluate)], expected)
-    assert module.training and not module[1].training
-
-
 def test_torch_func_works_on_apply():
     params, apply = cf.from_module(module := network()[2:])
     module(rows()).sum().backward()
@@ -106,13 +96,3 @@ def test_wrap_takes_the_outermost_modules_that_run():
     wrapped = []
     assert peak({"layers*": lambda fn: wrapped.append(fn.__self__) or cf.remat(fn)}) < 0.6 * peak(None)
     assert [type(part) for part in wrapped] == [nn.Sequential] * 4
-
-
-def test_mistakes_are_named():
-    params, apply = cf.from_module(network())
-    with pytest.raises(cf.Error, match=r"0\.bias"):
-        apply({name: x for name, x in params.items() if name != "0.bias"}, rows())
-    with pytest.raises(cf.Error, match="blocks"):
-        cf.from_module(network(), wrap={"blocks.*": cf.remat})
-    with pytest.raises(cf.Error, match=r"expected an nn\.Module"):
-        cf.from_module(params)

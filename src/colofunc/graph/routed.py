@@ -28,7 +28,7 @@ def _groups(choice: Tensor, count: int) -> list[Tensor]:
 def _product(x: Tensor, weights: Tensor, choice: Tensor) -> Tensor:
     out = x.new_zeros(len(x), weights.shape[2])
     for rows, weight in zip(_groups(choice, len(weights)), weights):
-        out.index_copy_(0, rows.long(), x.index_select(0, rows) @ weight)
+        out.index_copy_(0, rows, x.index_select(0, rows) @ weight)
     return out
 
 
@@ -43,14 +43,19 @@ ROUTED_MM = Primitive("routed_mm", _product)
 ROUTED_OUTER = Primitive("routed_outer", _outer)  # its gradient by the weights
 
 
+def _uncast(value: Value) -> Value:
+    """Mixed precision puts a cast between the lookup and the matmul."""
+    return cast.args[0] if (cast := value.made_by(ops.CAST)) else value
+
+
 def _looked_up(value: Value) -> tuple[Tensor, Tensor] | None:
     """`(weights, choice)`, if the value is `weights[choice]` with more rows than matrices, or its transpose."""
-    turned = value.made_by(ops.PERMUTE)
-    taken = (turned.args[0] if turned and turned.args[1] == (0, 2, 1) else value).made_by(ops.TAKE)
+    turned = _uncast(value).made_by(ops.PERMUTE)
+    taken = _uncast(turned.args[0] if turned and turned.args[1] == (0, 2, 1) else value).made_by(ops.TAKE)
     if taken is None or taken.args[1] != 0 or len(taken.args[2].shape) != 1 or taken.args[0].shape[0] >= value.shape[0]:
         return None
     weights, choice = map(trace.current().tensor, taken.inputs)
-    return weights.mT if turned else weights, choice
+    return (weights.mT if turned else weights).to(value.dtype), choice
 
 
 def product(out: Tensor, self: Tensor, mat2: Tensor, **options: Any) -> Any:
@@ -68,8 +73,9 @@ def product(out: Tensor, self: Tensor, mat2: Tensor, **options: Any) -> Any:
 def summed(count: int, choice: Tensor, values: Tensor) -> Tensor | None:
     """The sum of the rows of `values` that made each choice, if those rows are outer products."""
     tracer = trace.current()
-    node = tracer.value(values).made_by(torch.ops.aten.bmm.default)
+    node = _uncast(tracer.value(values)).made_by(torch.ops.aten.bmm.default)
     if node is None or node.args[0].shape[2] != 1 or choice.dim() != 1 or count >= len(choice):
         return None
     left, right = (tracer.tensor(value).flatten(1) for value in node.inputs)
-    return tracer.apply(ROUTED_OUTER, left, right, choice, count, out=values.new_empty(count, *values.shape[1:]))
+    out = left.new_empty(count, *values.shape[1:])
+    return tracer.apply(ROUTED_OUTER, left, right, choice, count, out=out).to(values.dtype)
