@@ -11,8 +11,10 @@ PER_BYTE_SENT = 20
 def flops(node: Node) -> int:
     """Of the ops that do far more arithmetic than they touch memory; 0 for the others."""
     name, out = name_of(node.op), node.outputs[0]
-    if name in ("mm", "bmm"):
+    if name in ("mm", "bmm", "colofunc::routed_mm"):
         return 2 * out.numel * node.inputs[0].shape[-1]
+    if name == "colofunc::routed_outer":
+        return 2 * node.inputs[0].numel * out.shape[-1]
     if name == "convolution_backward":
         positions = node.arg("input" if node.arg("transposed") else "grad_output")
         return 2 * positions.numel * math.prod(node.arg("weight").shape[1:]) * sum(node.arg("output_mask")[:2])
