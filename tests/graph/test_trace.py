@@ -270,6 +270,7 @@ def halve_all(tensors: list[torch.Tensor]) -> None:
     bilinear=lambda x, y: F.bilinear(x[:, :3], x[:, 4:], y.view(4, 3, 2), y[:, 0]),
     copies_of_views=lambda x, y: (torch.narrow_copy(x, 1, 2, 3), torch.permute_copy(x, (1, 0)), *torch.unbind_copy(y)),
     custom_op=lambda x, y: cube(x.new_empty(6, 4).copy_(x.T)),
+    op_that_needs_contiguous_input=lambda x, y: F.pdist(x.new_empty(6, 4).copy_(x.T)),
     custom_op_that_writes=lambda x, y: bump(y.detach()[0], x.detach()[1:]),
     custom_op_that_writes_a_list=lambda x, y: halve_all([x.detach()[0], y.detach()]),
     compiled=torch.compile(lambda x, y: x.sin() * y, backend="eager"),

@@ -164,6 +164,19 @@ CASES = {
     "linear": (F.linear, M, (3, 4), (3,)),
     "bmm": (torch.baddbmm, (2,), T, (4, 4, 2)),
     "vectors": (lambda x, y: (x @ y, y @ y, torch.addmv(y, x, y, beta=2), torch.dist(x, y)), M, ROW),
+    "determinants": (lambda x: (torch.linalg.det(x), torch.linalg.slogdet(x.mT)), (4, 2, 2)),
+    "solve": (
+        lambda x, y: (torch.linalg.solve(x.mT, y), torch.linalg.solve(x, y[..., 0]), torch.linalg.solve(x[0], y)),
+        *((4, 2, 2), (4, 2, 3)),
+    ),
+    "inverses": (lambda x: (torch.linalg.inv(x), torch.linalg.solve_triangular(x, x.mT, upper=True)), (4, 2, 2)),
+    "factorizations": (
+        lambda x: [
+            factorize(x @ x.mT)
+            for factorize in (torch.linalg.cholesky, torch.linalg.qr, torch.linalg.svdvals, torch.linalg.eigvalsh)
+        ],
+        (4, 2, 3),
+    ),
     "convolution": (lambda x, w, b: F.conv1d(x, w, b, padding=1), (4, 4, 3), (4, 4, 2), ROW),
     "convolution with no bias": (lambda x, w: F.conv2d(x, w, stride=2), (2, 4, 3, 3), (4, 4, 2, 2)),
     "grouped convolution": (lambda x, w, b: F.conv1d(x, w, b, groups=2), (2, 4, 3), (4, 2, 2), ROW),

@@ -51,7 +51,7 @@ def rewriter(has_rule: Callable[[compat.OpOverload], bool]) -> trace.Rewrite:
             renamed = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
             single = getattr(aten, renamed.get(name[9:], name[9:]), None)
             return single and _by_position(op, functools.partial(_for_each, single))
-        return _by_position(op, compat.decompositions()[op]) if op in compat.decompositions() else None
+        return _by_position(op, compat.decompositions()[op]) if op in compat.decompositions() else trace.opaque
 
     return rewrite
 
@@ -149,6 +149,15 @@ def _write_slice(out: Tensor, dim: int, **named: Any) -> Tensor:
     if part.numel() in (0, out.numel()):
         return part if part.numel() else whole
     return trace.current().apply(ops.WRITE_SLICE, whole, part, dim, *bounds, out=torch.empty_like(out))
+
+
+def _factorize(op: compat.OpOverload, out: Any, A: Tensor, B: Tensor | None = None, **options: Any) -> Any:
+    others, results = () if B is None else (B,), tuple(map(torch.empty_like, out))
+    return trace.current().apply(ops.FACTORIZE, A, op, A.is_contiguous(), *others, out=results, **options)
+
+
+for _name in ("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex"):
+    _defines(_name)(functools.partial(_factorize, getattr(aten, _name).default))
 
 
 def _take(out: Tensor, x: Tensor, dim: int, index: Tensor) -> Any:

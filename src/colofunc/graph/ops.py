@@ -84,6 +84,10 @@ def overwrite_with_logit_gradient(log_probs: Tensor, grad: Tensor, target: Tenso
     return log_probs.exp_().mul_(grad).scatter_add_(1, target.masked_fill(skipped, 0), -grad.masked_fill(skipped, 0))
 
 
+def _factorize(matrices: Tensor, op: compat.OpOverload, by_rows: bool, *args: Any, **kwargs: Any) -> Any:
+    return op(matrices.contiguous() if by_rows else matrices.mT.contiguous().mT, *args, **kwargs)
+
+
 def _square_sum(x: Tensor) -> Tensor:
     if x.dtype in (torch.float32, torch.float64) and x.is_contiguous() and x.numel() < 2**31:
         return torch.dot(x.view(-1), x.view(-1))
@@ -108,6 +112,8 @@ CAST = Primitive("cast", Tensor.to)
 FULL = Primitive("full", torch.full)
 FULL_LIKE = Primitive("full_like", torch.full_like)  # keeps its argument's layout, as optimizer state must
 SQUARE_SUM = Primitive("square_sum", _square_sum)
+# torch factorizes the transpose of a contiguous matrix, and its backward counts on that. This keeps the trace's order.
+FACTORIZE = Primitive("factorize", _factorize)
 
 # Looks up an index of any shape along one dim, as an embedding does; and its transpose.
 TAKE = Primitive("take", take)

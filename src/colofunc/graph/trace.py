@@ -51,6 +51,11 @@ def current() -> "Tracer":
     return tracer
 
 
+def opaque(*_: Any, **__: Any) -> Any:
+    """Stands for the definition of an op of which nothing is known."""
+    return NotImplemented
+
+
 def _map(item: Any, fn: Callable[[Tensor], Any], sequence: type = tuple) -> Any:
     if isinstance(item, list | tuple):
         return sequence([_map(inner, fn, sequence) for inner in item])
@@ -254,10 +259,10 @@ class Tracer(compat.TorchDispatchMode):
             return definition(result, **named_arguments(op, args, kwargs))
 
     def _record(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        foreign = not isinstance(op, Primitive) and op.namespace not in ("aten", "prims")
+        foreign = not isinstance(op, Primitive) and (op.namespace != "aten" or self._rewrite(op) is opaque)
 
         def read(x: Tensor) -> Value:
-            """A value has no strides, but a user's kernel may count on a tensor that was contiguous here being so."""
+            """A value has no strides, but an unknown kernel may count on a tensor that was contiguous here being so."""
             value = self.value(x)
             return (
                 self.builder.add(ops.DENSE, (value,), value.shape, x.dtype) if foreign and x.is_contiguous() else value

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from colofunc.graph.ir import Node, name_of, named_arguments
+from colofunc.graph.ir import Node, Value, name_of, named_arguments
 from colofunc.partition.rule import Call, Piece, Rule, broadcast, by_name, dims_of, rule_of, with_args
 from colofunc.partition.rules.attention import heads
 
@@ -65,6 +65,24 @@ def _distances(node: Node) -> Rule | None:
         return None
     x1, x2, pairs = ([*range(len(lead)), *last] for last in (("i", None), ("j", None), "ij"))
     return Rule(by_name(node, x1=x1, x2=x2, grad=pairs, cdist=pairs), [x1 if node.arg("grad") else pairs])
+
+
+@rule_of("""
+    colofunc::factorize linalg_lu_solve linalg_solve_triangular linalg_cholesky_ex linalg_inv_ex linalg_qr _linalg_svd
+    _linalg_eigh
+""")
+def _matrices(node: Node) -> Rule:
+    """Each matrix of a stack is a problem of its own."""
+    first = node.inputs[0].shape
+    stacks = {x.shape[: -1 if x.dtype == torch.int32 else -2] for x in node.inputs}  # pivots are vectors
+    lead = len(first) - 2 if len(stacks) == 1 else 0
+
+    def dims(value: Value | None) -> list[int | None]:
+        return [dim if dim < lead else None for dim in range(len(value.shape) if value else 0)]
+
+    return Rule(
+        [*map(dims, node.inputs)], [*map(dims, node.result if isinstance(node.result, tuple) else node.outputs)]
+    )
 
 
 def _normalize(input: Tensor, normalized_shape: Any, weight: Any, eps: Any, **named: Any) -> tuple[Tensor, ...]:
