@@ -85,7 +85,7 @@ def dtensor(workload: Workload, mesh: cf.Mesh, *, styles: tuple[type, ...] = (ob
     """`styles` are the kinds of entry in the workload's plan that are used."""
     if workload.tp_plan is None:
         raise NotApplicable("it needs the workload's module and tp_plan")
-    plan = {name: style for name, style in workload.tp_plan(mesh.size).items() if isinstance(style, styles)}
+    plan = {name: style for name, style in workload.tp_plan(mesh.size).items() if issubclass(type(style), styles)}
     module = _module(workload, mesh)
     # Every rank already holds the same weights, so none need be sent.
     parallelize_module(module, init_device_mesh(mesh.device.type, (mesh.size,)), plan, src_data_rank=None)

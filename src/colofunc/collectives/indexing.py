@@ -45,7 +45,7 @@ def by_rank(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varies: Va
         x, dim, start, length = map((dict(zip(names, args)) | kwargs).get, names)
         if not (isinstance(x, Tensor) and isinstance(dim, int) and _is_number(start, varies)):
             return NotImplemented
-        positions = start + torch.arange(1 if length is None else length, device=x.device)
+        positions = torch.arange(1 if length is None else length, device=x.device) + start
         found = x[(slice(None),) * (dim % x.dim()) + (positions,)]
         return found.squeeze(dim) if name == "select" else found
     if name not in ("__getitem__", "__setitem__"):
