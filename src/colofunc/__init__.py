@@ -1,6 +1,6 @@
 """Functional transforms for distributed training on PyTorch."""
 
-from colofunc import models, nn, optim, schedules
+from colofunc import checkpoint, data, models, nn, optim, schedules
 from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
 from colofunc.api.custom import register_rule
 from colofunc.api.dtensor import from_dtensor, to_dtensor
@@ -28,7 +28,10 @@ from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts
 from colofunc.runtime.launch import launch
 from colofunc.transforms.accumulate import accumulate
+from colofunc.transforms.compress import compress
+from colofunc.transforms.freeze import freeze
 from colofunc.transforms.pipeline import pipeline, stage_boundary
+from colofunc.transforms.precision import precision
 from colofunc.transforms.remat import remat
 from colofunc.transforms.shard import shard
 from colofunc.transforms.zero import zero
@@ -43,7 +46,11 @@ __all__ = [
     "all_to_all",
     "axis_index",
     "axis_size",
+    "checkpoint",
+    "compress",
     "constrain",
+    "data",
+    "freeze",
     "from_dtensor",
     "from_module",
     "grad",
@@ -59,6 +66,7 @@ __all__ = [
     "pmax",
     "pmean",
     "ppermute",
+    "precision",
     "psum",
     "psum_scatter",
     "pvary",

@@ -37,8 +37,10 @@ def checked(state: Any) -> TrainState:
     return state
 
 
-def run_builder(builder: Callable[[], Tree], seed: int, mesh: Mesh) -> tuple[Traced | None, Tree]:
+def run_builder(builder: Tree | Callable[[], Tree], seed: int, mesh: Mesh) -> tuple[Traced | None, Tree]:
     """A trace of the builder, so that each rank makes only its own pieces; or its result, if it needs real data."""
+    if not callable(builder) or isinstance(builder, torch.nn.Module):
+        return None, builder
     try:
         return trace(builder, (), {}, mesh, seeded=True, role="update"), None
     except Exception:  # it has its own generator, reads a file or looks at values; any real fault is raised again below

@@ -48,9 +48,8 @@ class TrainStep:
     def init(self, params: Tree | Callable[[], Tree], batch: Tree, *rest: Any, seed: int = 0) -> TrainState:
         """The state before the first step: a copy of `params`, or of what the function `params()` builds."""
         check_seed("init()", seed)
-        runner, builder = Runner("init()", self._steps.mesh), None
-        if callable(params) and not isinstance(params, torch.nn.Module):
-            builder, params = run_builder(params, seed, runner.mesh_for(Call((batch, *rest))))
+        runner = Runner("init()", self._steps.mesh)
+        builder, params = run_builder(params, seed, runner.mesh_for(Call((batch, *rest))))
         call = Call((None if builder else params, batch, *rest))
         compiled = runner.compiled(call, functools.partial(self._init_job, call, builder))
         return compiled([*call.tensors, seed, -1])

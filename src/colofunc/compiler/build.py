@@ -37,7 +37,10 @@ def build(
     """`donated` has the inputs whose memory the program may take, each with the output that succeeds it, if any."""
     source, space = planned.problem.graph, planned.problem.space
     partitioned = partition(planned.problem)
-    graph = fuse_updates(recompute(partitioned.graph))
+    graph = recompute(partitioned.graph)
+    for transform in planned.transforms:
+        graph = transform.wire(graph, space.sizes)
+    graph = fuse_updates(graph)
 
     inputs, outputs = dict(zip(source.inputs, graph.inputs)), dict(zip(source.outputs, graph.outputs))
     into = {

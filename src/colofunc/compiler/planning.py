@@ -27,6 +27,7 @@ class Planned:
     leaves: list[Leaf]  # one for each traced argument
     costs: Costs | None = None
     gathered_once: frozenset[str] = frozenset()
+    transforms: Sequence[Transform] = ()
 
 
 def space_of(sizes: dict[str, int], plan: Plan | None = None) -> Space:
@@ -114,7 +115,7 @@ def make_plan(
         schedule = schedule.only("F")
     elif "B" not in schedule.kinds:
         raise Error("pipeline(): this schedule has no backward pass, so it serves jit alone. Choose another to train.")
-    return Planned(problem, schedule, axis, leaves, costs, frozenset(plan.gathered_once))
+    return Planned(problem, schedule, axis, leaves, costs, frozenset(plan.gathered_once), transforms)
 
 
 def _all_stages(plan: Plan) -> dict[Node, int]:

@@ -89,6 +89,10 @@ class Transform:
     def cut(self, plan: Plan) -> None:
         """Sets the stages."""
 
+    def wire(self, graph: Graph, sizes: dict[str, int]) -> Graph:
+        """Rewrites the partitioned graph, in which every movement is a node. Inputs and outputs keep their layouts."""
+        return graph
+
 
 def in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
     return tuple(sorted(transforms, key=lambda transform: transform.order()))

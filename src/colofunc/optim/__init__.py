@@ -5,6 +5,7 @@ An optimizer sees leaves at their global shapes, and None in the place of a leaf
 
 from colofunc.optim.base import GradientTransformation, apply_updates, chain
 from colofunc.optim.clipping import clip_by_global_norm, global_norm
+from colofunc.optim.onebit import onebit_adam
 from colofunc.optim.optimizers import adamw, sgd
 from colofunc.optim.rates import warmup_cosine_decay_schedule
 
@@ -15,6 +16,7 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "global_norm",
+    "onebit_adam",
     "sgd",
     "warmup_cosine_decay_schedule",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 from colofunc.api.function import Function, apply
 from colofunc.graph import trace
 from colofunc.graph.transform import Transform
+from colofunc.transforms.remat.eager import recomputed
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Remat(Transform):
 
 def _in_scope(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
     if (tracer := trace.active()) is None:
-        return fn(*args, **kwargs)
+        return recomputed(fn, *args, **kwargs)
     with tracer.scope():
         return fn(*args, **kwargs)
 

@@ -1,0 +1,7 @@
+"""Compression."""
+
+from typing import Any
+
+
+def compress(*args: Any, **options: Any) -> Any:
+    raise NotImplementedError
