@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 
 import colofunc as cf
-from colofunc.cli import text, train
+from colofunc.cli import data, text, train
 
 __all__ = ["main"]
 
@@ -30,7 +30,10 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="colofunc", description="Functional transforms for distributed training on PyTorch.")
     about = "Train a small GPT on the characters of a text, and print a sample."
-    add = parser.add_subparsers(dest="command", required=True).add_parser("train", help=about, description=about)
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("train", help=about, description=about)
+    add.set_defaults(run=_train)
+    data.add_parser(commands)
     add.add_argument("--data", metavar="FILE", type=Path, help="a text file (default: Python's own help topics)")
     add.add_argument(
         "--mesh",
@@ -103,7 +106,8 @@ def _train(options: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and gives its exit status."""
     try:
-        _train(_parser().parse_args(argv))
+        options = _parser().parse_args(argv)
+        options.run(options)
     except (cf.Error, OSError) as error:
         print(f"colofunc: error: {text.printable(str(error))}", file=sys.stderr)
         return 2
