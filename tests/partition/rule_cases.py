@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from colofunc.graph import adamw, ops, trace
+from colofunc.optim import finite, orthogonal
 
 aten = torch.ops.aten
 _generator = torch.Generator().manual_seed(0)
@@ -43,10 +44,17 @@ def dense(x):
 
 
 def adamw_update(*leaf):
-    settings, leaf = adamw.Settings(0.9, 0.99, 1e-8, 0.1), [x.detach() for x in leaf]
+    settings, leaf = (0.1, 0.9, 0.99, 1e-8, 0.1, ()), [x.detach() for x in leaf]
     if tracer := trace.active():
-        return tracer.apply(adamw.ADAMW, *leaf, 0.1, *settings, out=tuple(map(torch.empty_like, leaf[:3])))
-    return adamw.adamw(*leaf, 0.1, settings)
+        return tracer.apply(adamw.ADAMW, *leaf, *settings, out=tuple(map(torch.empty_like, leaf[:3])))
+    return adamw.adamw(*leaf, *settings)
+
+
+def orthogonalized(x):
+    args = x.detach(), (3.0, -4.0, 2.0), 2, 1e-7
+    if tracer := trace.active():
+        return tracer.apply(orthogonal.ORTHOGONALIZE, *args, out=torch.empty_like(x.detach()))
+    return orthogonal.ORTHOGONALIZE.kernel(*args)
 
 
 def batch_norm(x, weight, bias, training):
@@ -85,6 +93,8 @@ CASES = {
     "dense": (dense, M),
     "full": (lambda x: x + torch.full_like(x, 2), M),
     "adamw": (adamw_update, M, M, M, positive(4, 4), torch.tensor(3)),
+    "orthogonalize": (orthogonalized, M),
+    "taint": (lambda x: (finite.all_finite(x.detach()), finite.all_finite(x.detach().log())), M),
     # Moving elements.
     "flatten": (lambda x: (x.flatten(), x.flatten(1), x.view(2, 16), x.view(2, 2, 2, 2, 2)), T),
     "odd reshape": (lambda x: (x.reshape(4, 3), x.reshape(2, 6), x.flatten()), (3, 4)),

@@ -1,6 +1,6 @@
 """Joins ops that one kernel does faster, once partitioning has shown that nothing moves between them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 
@@ -12,21 +12,29 @@ from colofunc.graph.ir import Graph, Node, Value, name_of
 
 def fuse_updates(graph: Graph) -> Graph:
     """`param + adamw(param, ...).update` becomes one step, which can then run in place."""
-    readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    readers: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in graph.outputs})
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers[value].append(node)
     steps: dict[Node, Node | None] = {}
     for node in graph.nodes:
-        if name_of(node.op) != "add" or len(node.inputs) != 2 or node.arg("alpha") != 1:
+        if node.op is not adamw.ADAMW:
             continue
-        for param, update in (node.inputs, node.inputs[::-1]):
-            source = update.made_by(adamw.ADAMW)
-            if source and source.outputs[0] is update and source.args[0] is param and readers[update] == 1:
-                _, grad, mu, nu, *rest = source.args
-                if len({(x.shape, x.dtype, x.layout) for x in (param, grad, mu, nu)}) == 1:
-                    results: tuple[Value, ...] = (node.outputs[0], *source.outputs[1:])
-                    steps[source] = Node(adamw.STEP, ((param, mu, nu, grad), *rest), {}, results, source.origin)
-                    steps[node] = None
+        (param, grad, mu, nu, *settings), (update, *moments) = node.args, node.outputs
+        sums = [reader for reader in readers[update] if reader and _adds(reader, param, update)]
+        alike = len({(x.shape, x.dtype, x.layout) for x in (param, grad, mu, nu)}) == 1
+        if sums and sums == readers[update] and alike:
+            new = sums[0].outputs[0]
+            steps[node] = Node(adamw.STEP, ((param, mu, nu, grad), *settings), {}, (new, *moments), node.origin)
+            steps[sums[0]] = None
+            for other in sums[1:]:  # as when the optimizer also keeps an average of the new weights
+                steps[other] = Node(ops.PLACE, (new,), {}, other.result, other.origin)
     nodes = [fused for node in graph.nodes if (fused := steps.get(node, node))]
     return Graph(graph.inputs, graph.constants, nodes, graph.outputs)
+
+
+def _adds(node: Node, *terms: Value) -> bool:
+    return name_of(node.op) == "add" and set(node.inputs) == set(terms) and node.arg("alpha") == 1
 
 
 def fuse_sums(tasks: list[Task], outputs: list[Register | None]) -> list[Task]:

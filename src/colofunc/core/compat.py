@@ -149,3 +149,6 @@ def is_composite(op: OpOverload) -> bool:
     """Whether torch defines the op by other ops alone. A few, such as `silu_backward`, also have a fused kernel."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return has("CompositeImplicitAutograd") and not has("CPU") and not has("CUDA")
+
+
+scale_each: Any = torch._foreach_mul_

@@ -1,54 +1,99 @@
 """AdamW as one elementwise op, which the compiler turns into torch's fused kernel on each rank's pieces."""
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from colofunc.core import compat
-from colofunc.graph.ir import Primitive
+from colofunc.graph.ir import Node, Primitive, Value
 
 Tensor = torch.Tensor
 
 
 class Settings(NamedTuple):
+    """What a step's leaves share."""
+
+    step: Tensor  # counted from 1
+    rate: Tensor | float
     b1: float
     b2: float
     eps: float
-    weight_decay: float
+    weight_decay: Tensor | float
+    conditions: tuple[Tensor, ...] = ()  # unless all are true, the step changes nothing
 
 
-def adamw(
-    param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, count: Tensor, rate: Tensor | float, settings: Settings
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The update to add to `param`, and the new moments. `count` includes this step."""
-    b1, b2, eps, weight_decay = settings
-    mu, nu, count = torch.lerp(mu, grad, 1 - b1), b2 * nu + (1 - b2) * grad * grad, count.double()
-    direction = (mu / (1 - b1**count)) / ((nu / (1 - b2**count)).sqrt() + eps)
-    return (-rate * (direction + weight_decay * param)).to(param.dtype), mu, nu
+def corrections(step: Tensor, b1: float, b2: float) -> tuple[Tensor, Tensor]:
+    """The share of their true size that the moments have reached, having started at zero."""
+    return 1 - b1 ** step.double(), 1 - b2 ** step.double()
 
 
-ADAMW = Primitive("adamw", lambda p, g, mu, nu, count, rate, *rest: adamw(p, g, mu, nu, count, rate, Settings(*rest)))
+def moments(
+    grad: Tensor, mu: Tensor, nu: Tensor, reached: tuple[Tensor, Tensor], b1: float, b2: float, eps: float
+) -> tuple[Tensor, ...]:
+    """Adam's direction, and the new moments."""
+    mu, nu = torch.lerp(mu, grad, 1 - b1), torch.addcmul(b2 * nu, grad, grad, value=1 - b2)
+    return ((mu / reached[0]) / ((nu / reached[1]).sqrt() + eps)).to(mu.dtype), mu, nu
 
 
-def _step_in_place(tensors: Sequence[Tensor], count: Tensor, rate: Tensor | float, *numbers: float) -> list[Tensor]:
+def adamw(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    """The update to add to `param`, and the new moments."""
+    step, rate, b1, b2, eps, weight_decay, conditions = Settings(*settings)
+    direction, *new = moments(grad, mu, nu, corrections(step, b1, b2), b1, b2, eps)
+    results = (-rate * (direction + weight_decay * param)).to(param.dtype), *new
+    for condition in conditions:
+        results = tuple(torch.where(condition, x, old) for x, old in zip(results, (0, mu, nu)))
+    return results
+
+
+ADAMW = Primitive("adamw", adamw)
+
+
+def make_conditional(nodes: Sequence[Node], condition: Value) -> dict[Value, Value | None]:
+    """Adds a condition to the AdamW ops among `nodes`. Gives what each of their results is if it fails; None for 0."""
+    fallen: dict[Value, Value | None] = {}
+    for node in nodes:
+        if node.op is ADAMW:
+            node.args = (*node.args[:-1], (*node.args[-1], condition))
+            node.inputs.append(condition)
+            fallen.update(zip(node.outputs, (None, *node.args[2:4])))
+    return fallen
+
+
+def _step_in_place(tensors: Sequence[Tensor], *settings: Any) -> list[Tensor]:
     """Takes the `param, mu, nu, grad` of any number of leaves in one list, and gives their new `param, mu, nu`."""
-    settings = Settings(*numbers)
     params, mus, nus, grads = ([x.contiguous() for x in tensors[start::4]] for start in range(4))
-    if params[0].device.type in compat.fused_adamw_devices:
-        if isinstance(rate, Tensor) and not rate.is_cpu:
-            rate = rate.float()
-        b1, b2, eps, weight_decay = settings
-        options = {"beta1": b1, "beta2": b2, "eps": eps, "weight_decay": weight_decay}
-        # CUDA's kernel compares strides, which mean nothing in the empty piece of a rank that has no share.
-        if leaves := [leaf for leaf in zip(params, grads, mus, nus) if leaf[0].numel()]:
-            counts = [count.float()] * len(leaves)
-            compat.fused_adamw(*zip(*leaves), [], counts, lr=rate, amsgrad=False, maximize=False, **options)
-    else:
+    if params[0].device.type not in compat.fused_adamw_devices:
         for index, leaf in enumerate(zip(params, grads, mus, nus)):
-            update, mus[index], nus[index] = adamw(*leaf, count, rate, settings)
+            update, mus[index], nus[index] = adamw(*leaf, *settings)
             params[index].add_(update)
+    # CUDA's kernel compares strides, which mean nothing in the empty piece of a rank that has no share.
+    elif leaves := [leaf for leaf in zip(params, grads, mus, nus) if leaf[0].numel()]:
+        _fused(list(zip(*leaves)), Settings(*settings))
     return [x for leaf in zip(params, mus, nus) for x in leaf]
+
+
+def _fused(lists: list[tuple[Tensor, ...]], settings: Settings) -> None:
+    step, rate, b1, b2, eps, decay, conditions = settings
+    skipped = ~functools.reduce(torch.logical_and, conditions) if conditions else None
+    if isinstance(decay, Tensor):  # the kernel takes only a number, and reading one would wait for the device
+        kept = (1 - rate * decay).to(torch.promote_types(lists[0][0].dtype, torch.float32))
+        compat.scale_each(lists[0], kept if skipped is None else kept.masked_fill(skipped, 1))
+        decay = 0.0
+    compat.fused_adamw(
+        *lists,
+        [],
+        [step.float()] * len(lists[0]),
+        lr=rate.float() if isinstance(rate, Tensor) and not rate.is_cpu else rate,
+        beta1=b1,
+        beta2=b2,
+        eps=eps,
+        weight_decay=decay,
+        amsgrad=False,
+        maximize=False,
+        found_inf=None if skipped is None else skipped.float(),
+    )
 
 
 STEP = Primitive("adamw_step", _step_in_place)  # ADAMW and the addition of its update

@@ -1,7 +1,6 @@
-"""The optimizers. Each equals torch's of the same name."""
+"""The optimizers. Each equals torch's of the same name, or else its paper's. Rates and decays may be schedules."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -9,45 +8,51 @@ from colofunc.core import tree
 from colofunc.core.errors import Error
 from colofunc.core.tree import Tree
 from colofunc.graph import adamw as fused
-from colofunc.graph import trace
-from colofunc.optim.base import GradientTransformation, check_range, new_count
-from colofunc.optim.rates import Rate, check_rate, rate_at
+from colofunc.graph.trace import active
+from colofunc.optim import parts
+from colofunc.optim.base import GradientTransformation, PerLeaf, chain, check_params, check_range, map_several, mask_of
+from colofunc.optim.clipping import square_sum
+from colofunc.optim.parts import AdamState, add_decayed_weights, scale_by_learning_rate
+from colofunc.optim.rates import Rate, check_rates, rate_at
 
 Tensor = torch.Tensor
 
 
-class SgdState(NamedTuple):
-    count: Tensor  # type: ignore[assignment]
-    velocity: Tree
-
-
-class AdamState(NamedTuple):
-    count: Tensor  # type: ignore[assignment]
-    mu: Tree
-    nu: Tree
-
-
-def sgd(learning_rate: Rate, momentum: float | None = None, nesterov: bool = False) -> GradientTransformation:
-    """`torch.optim.SGD`. The rate may be a function of the step."""
-    check_rate("sgd()", learning_rate)
-    check_range("sgd()", momentum=0 if momentum is None else momentum)
+def _momentum(caller: str, momentum: Rate | None, nesterov: bool) -> GradientTransformation:
+    check_rates(caller, momentum=0 if momentum is None else momentum)
     if nesterov and not momentum:
-        raise Error("sgd(): nesterov=True needs a momentum, such as momentum=0.9.")
+        raise Error(f"{caller}: nesterov=True needs a momentum, such as momentum=0.9.")
+    return parts.trace(momentum, nesterov) if momentum else chain()
 
-    def init(params: Tree) -> SgdState:
-        return SgdState(new_count(params), tree.tree_map(torch.zeros_like, params) if momentum else None)
 
-    def pushed(grads: Tree, velocity: Tree) -> Tree:
-        return tree.tree_map(lambda grad, old: torch.add(grad, old, alpha=momentum), grads, velocity)
+def sgd(
+    learning_rate: Rate,
+    momentum: Rate | None = None,
+    nesterov: bool = False,
+    *,
+    weight_decay: Rate = 0.0,
+    mask: PerLeaf = None,
+) -> GradientTransformation:
+    """`torch.optim.SGD`. The decay is added to the gradient, where `mask` is True."""
+    check_rates("sgd()", learning_rate=learning_rate, weight_decay=weight_decay)
+    decay = [add_decayed_weights(weight_decay, mask)] if weight_decay else []
+    return chain(*decay, _momentum("sgd()", momentum, nesterov), scale_by_learning_rate(learning_rate))
 
-    def update(grads: Tree, state: SgdState, params: Tree = None) -> tuple[Tree, SgdState]:
-        rate, velocity = -rate_at(learning_rate, state.count), None
-        if momentum:
-            velocity = pushed(grads, state.velocity)
-            grads = pushed(grads, velocity) if nesterov else velocity
-        return tree.tree_map(lambda grad: (grad * rate).to(grad.dtype), grads), SgdState(state.count + 1, velocity)
 
-    return GradientTransformation(init, update)
+def adam(
+    learning_rate: Rate,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    *,
+    weight_decay: Rate = 0.0,
+    mask: PerLeaf = None,
+) -> GradientTransformation:
+    """`torch.optim.Adam`, in `adamw`'s kernel. The decay is added to the gradient, where `mask` is True."""
+    check_rates("adam()", learning_rate=learning_rate, weight_decay=weight_decay)
+    parts.check_adam("adam()", b1, b2, eps)
+    plain = adamw(learning_rate, b1, b2, eps, weight_decay=0.0)
+    return chain(add_decayed_weights(weight_decay, mask), plain) if weight_decay else plain
 
 
 def adamw(
@@ -56,55 +61,95 @@ def adamw(
     b2: float = 0.999,
     eps: float = 1e-8,
     *,
-    weight_decay: float = 0.01,
-    mask: Tree | Callable[[Tree], Tree] = None,
+    weight_decay: Rate = 0.01,
+    mask: PerLeaf = None,
 ) -> GradientTransformation:
-    """`torch.optim.AdamW`. In a `train_step` it runs as torch's fused kernel, in place, on each rank's pieces.
+    """`torch.optim.AdamW`: `chain(scale_by_adam(), add_decayed_weights(), scale_by_learning_rate())` in one kernel.
 
-    `mask` says which leaves decay: a tree of bools (or a prefix of one), or a function from the params to one.
+    `mask` says which leaves decay: a tree of bools (or a prefix of one), a dict from globs, or a function from the
+    params to one.
 
-    >>> import optree
-    >>> optimizer = adamw(1e-3, mask=lambda params: optree.tree_map(lambda leaf: leaf.dim() > 1, params))
+    >>> optimizer = adamw(1e-3, mask={"*/bias": False, "*": True})
     """
-    check_rate("adamw()", learning_rate)
-    check_range("adamw()", 1, b1=b1, b2=b2)
-    check_range("adamw()", eps=eps, weight_decay=weight_decay)
-
-    def init(params: Tree) -> AdamState:
-        return AdamState(new_count(params), *(tree.tree_map(torch.zeros_like, params) for _ in range(2)))
+    check_rates("adamw()", learning_rate=learning_rate, weight_decay=weight_decay)
+    parts.check_adam("adamw()", b1, b2, eps)
 
     def update(grads: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, AdamState]:
-        if params is None:
-            raise Error("adamw(): update needs the params, for weight decay. Call update(grads, state, params).")
-        rate, count = rate_at(learning_rate, state.count), state.count + 1
-        weights, structure = tree.flatten(params)
-        decays = _decays(mask(params) if callable(mask) else mask, structure)
-        results = [
-            _adamw(*leaf, count, rate, fused.Settings(b1, b2, eps, weight_decay if decay else 0.0))
-            for decay, *leaf in zip(decays, weights, *map(structure.flatten_up_to, (grads, state.mu, state.nu)))
-        ]
-        updates, mu, nu = (structure.unflatten(result[index] for result in results) for index in range(3))
+        if weight_decay:
+            check_params("adamw()", grads, params)
+        params, count = grads if params is None else params, state.count + 1
+        rate, decay = rate_at(learning_rate, state.count), rate_at(weight_decay, state.count)
+
+        def leaf(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, decays: bool) -> tuple[Tensor, ...]:
+            settings = fused.Settings(count, rate, b1, b2, eps, decay if decays else 0.0)
+            return _adamw(param, grad.to(param.dtype), mu, nu, *settings)
+
+        updates, mu, nu = map_several(3, leaf, params, grads, state.mu, state.nu, mask_of("adamw()", mask, params))
         return updates, AdamState(count, mu, nu)
 
-    return GradientTransformation(init, update)
+    return GradientTransformation(parts.init_adam, update)
 
 
-def _adamw(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    param, tracer = args[0], trace.active()
-    if param.is_complex():
-        raise Error("adamw(): complex leaves are not supported. Store the real and imaginary parts.")
-    if tracer is None or tracer.role != "update":  # inside a loss it must stay differentiable
-        return fused.adamw(*args)
-    outs = tuple(torch.empty_like(param) for _ in range(3))
-    return tracer.apply(fused.ADAMW, param, args[1].to(param.dtype), *args[2:-1], *args[-1], out=outs)
+def _adamw(param: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    if (tracer := active()) is None or tracer.role != "update":  # inside a loss it must stay differentiable
+        return fused.adamw(param, *args)
+    return tracer.apply(fused.ADAMW, param, *args, out=tuple(torch.empty_like(param) for _ in range(3)))
 
 
-def _decays(mask: Tree, params: tree.Structure) -> list[bool]:
-    flags, structure = tree.flatten(True if mask is None else mask)
-    by_path, found = dict(zip(structure.paths(), flags)), []
-    for path in params.paths():
-        flag = next((by_path[path[:length]] for length in range(len(path) + 1) if path[:length] in by_path), None)
-        if not isinstance(flag, bool):
-            raise Error(f"adamw(): the mask has {flag!r} for the leaf {'/'.join(map(str, path))}, and needs a bool.")
-        found.append(flag)
-    return found
+def lamb(
+    learning_rate: Rate,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-6,
+    *,
+    weight_decay: Rate = 0.0,
+    mask: PerLeaf = None,
+) -> GradientTransformation:
+    """LAMB (You et al., 2019): AdamW's direction, scaled for each whole leaf to the norm of its weights."""
+    check_rates("lamb()", learning_rate=learning_rate, weight_decay=weight_decay)
+    parts.check_adam("lamb()", b1, b2, eps)
+    return chain(
+        parts.scale_by_adam(b1, b2, eps),
+        add_decayed_weights(weight_decay, mask),
+        parts.scale_by_trust_ratio(),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+def lars(
+    learning_rate: Rate,
+    weight_decay: Rate = 0.0,
+    weight_decay_mask: PerLeaf = True,
+    trust_coefficient: float = 0.001,
+    eps: float = 0.0,
+    trust_ratio_mask: PerLeaf = True,
+    momentum: Rate | None = 0.9,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """LARS (You et al., 2017): momentum on `rate * ratio * (grad + decay * param)`.
+
+    A whole leaf's ratio is `trust_coefficient * |param| / (|grad| + decay * |param| + eps)`. It is 1 if either norm is
+    zero, or if the leaf's `trust_ratio_mask` is False.
+    """
+    check_rates("lars()", learning_rate=learning_rate, weight_decay=weight_decay)
+    check_range("lars()", trust_coefficient=trust_coefficient, eps=eps)
+
+    def scaled(decay: Tensor | float, grads: Tree, params: Tree) -> Tree:
+        def leaf(grad: Tensor, param: Tensor, decays: bool, adapts: bool) -> Tensor:
+            own = decay if decays and weight_decay else None
+            update = grad if own is None else grad + (own * param).to(grad.dtype)
+            if not adapts:
+                return update
+            size = square_sum(param).sqrt()
+            extra = eps if own is None else own * size + eps
+            return parts.trusted(update, size, square_sum(grad).sqrt(), trust_coefficient, extra)
+
+        check_params("lars()", grads, params)
+        masks = (mask_of("lars()", mask, params) for mask in (weight_decay_mask, trust_ratio_mask))
+        return tree.tree_map(leaf, grads, params, *masks)
+
+    return chain(
+        parts.scheduled(weight_decay, scaled),
+        scale_by_learning_rate(learning_rate),
+        _momentum("lars()", momentum, nesterov),
+    )
