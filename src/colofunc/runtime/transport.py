@@ -5,6 +5,7 @@ since gloo's gather and reduce-scatter move several times the bytes that they mu
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch
 _KNOWN = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
 _ALONE_BYTES = 1 << 18  # from this size on, a message of its own is cheaper than a copy into a shared one
 _CHUNK_BYTES = 1 << 20  # gloo moves a long message faster in pieces that the socket takes whole
+_yield = getattr(os, "sched_yield", lambda: None)
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -184,8 +186,13 @@ class Pairwise(Transport):
         return reduce
 
     def exchange(self, sends: Messages, receives: Messages) -> Callable[[], Any]:
+        # gloo's I/O thread spins for whole time slices if it takes the core while this one holds a socket's lock.
+        # After a yield it has no work left, and this one has a fresh slice.
+        _yield()
         works = [self.group.recv([chunk], peer, 0) for peer, x in receives for chunk in _chunks(x)]
-        works += [self.group.send([chunk], peer, 0) for peer, x in sends for chunk in _chunks(x)]
+        for peer, chunk in ((peer, chunk) for peer, x in sends for chunk in _chunks(x)):
+            _yield()
+            works.append(self.group.send([chunk], peer, 0))
         return _then(works, lambda: sends)
 
 
