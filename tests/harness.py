@@ -174,7 +174,8 @@ def bytes_sent(program):
     """By one rank, under ring algorithms."""
     total = 0
     for each in starts(program):
-        call, given = each.call, sum(register.bytes for register in each.args[0])
+        call, parts = each.call, [part for part in each.call.parts if part.source is None]
+        given = sum(Register(x.shape, part.wire or x.dtype).bytes for x, part in zip(each.args[0], parts, strict=True))
         count = len(call.group)
         factors = {"exchange": 1, "all_gather": count - 1, "all_reduce": 2 * (count - 1) / count}
         total += given * factors.get(call.kind, (count - 1) / count)

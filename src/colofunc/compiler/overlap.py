@@ -41,7 +41,8 @@ def _key(task: Task) -> Hashable:
     """Equal for tasks that can share a bucket; None for those that take none."""
     call = task.instruction.call
     if isinstance(call, Start):
-        return call.kind, call.group, call.op, None if call.kind == "exchange" else call.parts[0].dtype
+        part = call.parts[0]
+        return call.kind, call.group, call.op, None if call.kind == "exchange" else (part.dtype, part.wire)
     return (task.writes[0].dtype, task.instruction.args[1:]) if call is adamw.STEP.kernel else None
 
 

@@ -1,6 +1,7 @@
 """Lowers the nodes that communicate."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from colofunc.compiler.emitter import Emitter, members
 from colofunc.compiler.ring import ring_axis
-from colofunc.core.layout import At, Shape, holders
+from colofunc.core.layout import At, Cut, Shape, holders, share
 from colofunc.core.mesh import rank_at
 from colofunc.core.program import Group, Part, Register, Start
 from colofunc.graph import ops
@@ -29,10 +30,15 @@ def group_of(node: Node, mesh: dict[str, int], at: At) -> Group:
 
 
 def reshard(to: Emitter, node: Node, own: Any, at: At, into: Register | None) -> Register | None:
-    """`own` is this rank's piece, if it has one. A gather may put its result in `into`."""
+    """`own` is this rank's piece, if it has one. A gather may put its result in `into`.
+
+    The node's option `wire`, if it has one, is a dtype to round the messages to.
+    """
     (x, move, axes), out = node.args, node.outputs[0]
     result, axis, group = to.register(out, at), axes[0], group_of(node, to.mesh, to.at)
-    part = functools.partial(Part, out.dtype, result.shape)
+    wire = node.kwargs.get("wire")
+    wire = wire if wire and wire.itemsize < out.dtype.itemsize else None
+    part = functools.partial(Part, out.dtype, result.shape, wire=wire)
     if move == "send":
         sources, targets = (holders(value.layout[axis], to.sizes[axis]) for value in (x, out))
         for source, target in [(sources[target % len(sources)], target) for target in targets if target not in sources]:
@@ -54,6 +60,13 @@ def reshard(to: Emitter, node: Node, own: Any, at: At, into: Register | None) ->
         scatter = out.layout.set("", x.layout[axis]).cut(axis, x.shape, sizes, twice)
         gather = x.layout.set("", out.layout[axis]).cut(axis, x.shape, sizes, twice)
     known: dict[str, Any] = {"weight": max(to.register(value, {}).bytes for value in (x, out))}
+    if move == "all_reduce" and wire:  # in its two halves, so that one rank sums each element and all get its bits
+        lengths = tuple(share(math.prod(result.shape), len(group), index)[1] for index in range(len(group)))
+        cut, summed = Cut(1, lengths, 1), Register((lengths[group.index(to.rank)],), out.dtype)
+        to.emit(
+            Start("reduce_scatter", group, (Part(out.dtype, summed.shape, cut, wire=wire),)), (own,), [summed], **known
+        )
+        return to.emit(Start("all_gather", group, (part(gather=cut),)), (summed,), [result], **known)[0]
     if move == "all_reduce":
         known["overwrites"] = [(own, result)]
     elif move == "all_gather" and into:

@@ -35,6 +35,7 @@ class Part:
     gather: Cut | None = None  # how the result is joined from the group
     to: int | None = None  # in an exchange, the index in the group that this is sent to,
     source: int | None = None  # or that it comes from
+    wire: torch.dtype | None = None  # a narrower dtype to send it in
 
 
 @dataclass(frozen=True)

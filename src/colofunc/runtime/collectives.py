@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from colofunc.core.layout import Cut
-from colofunc.core.program import Start
+from colofunc.core.program import Part, Start
+from colofunc.runtime.narrow import Narrow, box_for, packed, unpack
 from colofunc.runtime.transport import Transport
 
 Tensor = torch.Tensor
+_Passages = Sequence[tuple[Part, Tensor]]
 Handle = Callable[[], Sequence[Tensor]]
 
 
@@ -29,8 +31,9 @@ def start(
         tensors = [x.resolve_conj() for x in tensors]
     if call.kind == "all_reduce":
         return transport.all_reduce(tensors, call.op)
+    carrier = Narrow(transport, parts[0].wire) if parts[0].wire else transport
     if call.kind == "reduce_scatter":
-        reduced = transport.reduce_scatter(_by_rank([part.scatter for part in parts], tensors), call.op)
+        reduced = carrier.reduce_scatter(_by_rank([part.scatter for part in parts], tensors), call.op)
         return lambda: [x.view(part.shape) for x, part in zip(reduced(), parts)]
 
     parts = tuple(part for part in parts if part.to is None)
@@ -39,22 +42,37 @@ def start(
         for part, given in zip(parts, into or [None] * len(parts))
     ]
     if call.kind == "exchange":
-        sends = zip([part.to for part in call.parts if part.to is not None], map(Tensor.contiguous, tensors))
-        wait = transport.exchange(list(sends), list(zip([part.source or 0 for part in parts], results)))
+        sent = [part for part in call.parts if part.to is not None]
+        wait = _exchange(transport, list(zip(sent, tensors)), list(zip(parts, results)))
     else:
         targets = _by_rank([part.gather for part in parts], results)
         own = targets[transport.index]
         if call.kind == "all_gather":
             tensors = [x.reshape(place.shape) for x, place in zip(tensors, own)]
-            wait = transport.all_gather(list(map(_apart, tensors, own)) if into else tensors, targets)
+            wait = carrier.all_gather(list(map(_apart, tensors, own)) if into else tensors, targets)
         else:
             pieces = _by_rank([part.scatter for part in parts], tensors)
             pieces[transport.index] = [x.reshape(place.shape) for x, place in zip(pieces[transport.index], own)]
-            wait = transport.all_to_all(pieces, targets)
+            wait = carrier.all_to_all(pieces, targets)
 
     def finish() -> Sequence[Tensor]:
         wait()
         return results
+
+    return finish
+
+
+def _exchange(transport: Transport, sends: _Passages, receives: _Passages) -> Callable[[], None]:
+    """Messages must progress together, whatever dtypes they travel in."""
+    wrapped = [(part.to or 0, packed([x], part.wire) if part.wire else x.contiguous()) for part, x in sends]
+    boxes = [(part.source or 0, box_for([x], part.wire) if part.wire else x) for part, x in receives]
+    wait = transport.exchange(wrapped, boxes)
+
+    def finish() -> None:
+        wait()
+        for (part, x), (_, box) in zip(receives, boxes):
+            if part.wire:
+                unpack(box, [x], part.wire)
 
     return finish
 

@@ -1,7 +1,0 @@
-"""Compression."""
-
-from typing import Any
-
-
-def compress(*args: Any, **options: Any) -> Any:
-    raise NotImplementedError
