@@ -27,6 +27,7 @@ from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts
 from colofunc.runtime.launch import launch
+from colofunc.runtime.stopping import stop_signal
 from colofunc.transforms.accumulate import accumulate
 from colofunc.transforms.compress import compress
 from colofunc.transforms.freeze import freeze
@@ -77,6 +78,7 @@ __all__ = [
     "shard",
     "shard_map",
     "stage_boundary",
+    "stop_signal",
     "to_dtensor",
     "train_step",
     "unshard",

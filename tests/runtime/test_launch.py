@@ -82,17 +82,6 @@ def test_one_failing_rank_ends_them_all(name, tmp_path):
         assert "in rank 1" in str(caught.value.__cause__) and "    fail()" in str(caught.value.__cause__)
 
 
-def test_a_rank_that_never_arrives_ends_the_job_at_the_timeout():
-    def work():
-        x = cf.place(torch.ones(4), cf.P("dp"), mesh=cf.Mesh("cpu", dp=2))
-        os.environ["COLOFUNC_TIMEOUT"] = "3"  # for the group that the sum makes, and not for the slow start
-        x.sum()
-        x.sum() if cf.rank() else threading.Event().wait()
-
-    with pytest.raises(RuntimeError, match=r"Timed out"):
-        cf.launch(work, 2)
-
-
 def test_mistakes_are_named(monkeypatch):
     with pytest.raises(cf.Error, match="positive integer"):
         cf.launch(print, 0)

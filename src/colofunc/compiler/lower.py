@@ -97,8 +97,9 @@ class Lowering(Emitter):
             results = inputs[:1]
         else:
             results = [*self._compute(node, inputs, at)]
+        source = node.origin.source + " (in the backward pass)" * (node.origin.role == "backward")
         for task in self.tasks[start:]:
-            task.pace, task.instruction.source = pace, node.origin.source
+            task.pace, task.instruction.source = pace, source
         return results
 
     def _fill(self, after: Any, values: list[Value], results: list[Register]) -> list[Register]:

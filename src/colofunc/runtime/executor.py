@@ -9,7 +9,7 @@ import torch
 
 from colofunc.core import compat
 from colofunc.core.program import Group, Program, Register, Start, Wait, registers
-from colofunc.runtime import collectives, transport, world
+from colofunc.runtime import collectives, nans, transport, watch, world
 
 _FILE = "<colofunc program>"
 
@@ -23,8 +23,22 @@ def connect(program: Program, rank: int, device: torch.device) -> dict[Group, tr
 
 class Executable:
     def __init__(self, program: Program, transports: dict[Group, transport.Transport], device: torch.device) -> None:
-        self._device = device
-        self._sources = ["", "", ""]  # the user's line for each of ours
+        self._program, self._transports, self._device = program, transports, device
+        self._sources = [
+            "",
+            "",
+            "",
+            *(each.source for each in program.instructions),
+        ]  # the user's line for each of ours
+        self._run = self._compile(watched=False)
+
+    @functools.cached_property
+    def _run_watched(self) -> Callable[..., list[Any]]:
+        return self._compile(watched=True)
+
+    def _compile(self, watched: bool) -> Callable[..., list[Any]]:
+        """If `watched`, the function also takes `after(index, *results)`, and calls it for each instruction."""
+        program, transports, device = self._program, self._transports, self._device
         # Only names made here enter the source. Every value reaches it through the namespace.
         namespace: dict[str, Any] = {}
         names: dict[Register | None, str] = {None: "_"}
@@ -44,8 +58,8 @@ class Executable:
             )
 
         names.update((register, constant(x.detach().to(device))) for register, x in program.constants.items())
-        lines = ["def run(inputs):", f" {targets(program.inputs)} = inputs; inputs.clear()"]
-        for instruction in program.instructions:
+        lines = ["def run(inputs, after=None):", f" {targets(program.inputs)} = inputs; inputs.clear()"]
+        for index, instruction in enumerate(program.instructions):
             call: Any = instruction.call
             if isinstance(call, Start):
                 call = functools.partial(collectives.start, call, transports[call.group], device)
@@ -53,17 +67,20 @@ class Executable:
             callee = constant(operator.call if isinstance(call, Wait) else call)
             freed = [text(register) for register in instruction.frees if register not in program.constants]
             lines.append(f" {targets(instruction.results)} = {callee}({', '.join(arguments)})")
+            if watched:
+                lines[-1] += f"; after({index}, {', '.join(map(text, registers(instruction.results)))})"
             lines[-1] += f"; del {', '.join(freed)}" if freed else ""
-            self._sources.append(instruction.source)
         lines.append(f" return [{', '.join(text(register) for register in program.outputs)}]")
         exec(compile("\n".join(lines), _FILE, "exec"), namespace)
-        self._run: Callable[..., list[Any]] = namespace["run"]
+        return namespace["run"]
 
     def __call__(self, inputs: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """Empties `inputs`, so that a donated tensor is freed at its last use."""
+        watch.programs += bool(self._program.groups)
+        search = nans.Search(self._program, inputs) if nans.wanted() else None
         try:
             with compat.below_autograd():
-                return self._run(inputs)
+                outputs = self._run_watched(inputs, search.after) if search else self._run(inputs)
         except Exception as error:
             trace = error.__traceback__
             while trace is not None and trace.tb_frame.f_code.co_filename != _FILE:
@@ -71,3 +88,6 @@ class Executable:
             if trace is not None and trace.tb_lineno < len(self._sources) and self._sources[trace.tb_lineno]:
                 error.add_note(f"This op was traced from {self._sources[trace.tb_lineno]}.")
             raise
+        if search:
+            search.finish()
+        return outputs

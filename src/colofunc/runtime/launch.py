@@ -1,21 +1,26 @@
 """Starts local ranks, and ends all of them when one fails."""
 
 import contextlib
+import faulthandler
+import functools
 import io
 import marshal
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import types
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import cloudpickle
 import torch
@@ -23,11 +28,14 @@ import torch.distributed as dist
 
 from colofunc.core import compat
 from colofunc.core.errors import Error, check_count
-from colofunc.runtime import world
+from colofunc.runtime import stopping, world
+from colofunc.runtime.watch import Stall
 
 Result = TypeVar("Result")
 
 _LINGER_SECONDS = 5  # a finished rank keeps its sockets open this long, for peers that are still reading
+_CAUSE_SECONDS = 0.3  # an error that another rank's failure causes may overtake the news of that failure
+_LOST_PEER = re.compile("Timed out waiting|wait timeout|timeout caused pair closure|(closed|reset) by peer|Broken pipe")
 
 
 class RankTraceback(Exception):
@@ -50,7 +58,7 @@ def launch(fn: Callable[..., Result], nprocs: int, *args: Any) -> list[Result]:
     """`[fn(*args) on each of nprocs local ranks]`.
 
     `fn` may be a closure or a notebook's function, and runs under the caller's default dtype.
-    The first exception in any rank ends them all, and is raised here.
+    The first exception in any rank ends them all, and is raised here. A rank that dies or stalls is named in an error.
     """
     check_count("launch()", "nprocs", nprocs)
     if dist.is_initialized() or "TORCHELASTIC_RUN_ID" in os.environ:
@@ -65,11 +73,14 @@ def launch(fn: Callable[..., Result], nprocs: int, *args: Any) -> list[Result]:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["colofunc", *compat.LAZY_IMPORTS])
     ranks: dict[Connection, Any] = {}
-    with tempfile.TemporaryDirectory(prefix="colofunc-") as folder:
+    shared = context.RawArray("b", nprocs + 1)  # see `stopping.shared`
+    with tempfile.TemporaryDirectory(prefix="colofunc-") as folder, _passing_signals(ranks, shared):
         try:
             for rank in range(nprocs):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_run_rank, args=(theirs, folder, _environment(rank, nprocs)))
+                process = context.Process(
+                    target=_run_rank, args=(theirs, Path(folder), _environment(rank, nprocs), shared)
+                )
                 with _main_hidden():
                     process.start()
                 ranks[ours] = process
@@ -77,10 +88,11 @@ def launch(fn: Callable[..., Result], nprocs: int, *args: Any) -> list[Result]:
             for pipe in ranks:
                 with contextlib.suppress(ConnectionError):  # `_collect` says how that rank died
                     pipe.send_bytes(work)
-            results = _collect(ranks)
+            results = _collect(ranks, Path(folder))
         except BaseException:
+            _signal_groups(ranks, signal.SIGKILL)
             for process in ranks.values():
-                process.kill()
+                process.kill()  # it may have no group yet
             raise
         finally:
             for pipe in ranks:
@@ -90,6 +102,39 @@ def launch(fn: Callable[..., Result], nprocs: int, *args: Any) -> list[Result]:
                 process.kill()
                 process.join()
     return results
+
+
+def _signal_groups(ranks: dict[Connection, Any], number: int) -> None:
+    """Each rank leads a process group, which holds whatever it has started."""
+    for process in ranks.values():
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+
+
+def _passing_signals(ranks: dict[Connection, Any], shared: Any) -> contextlib.AbstractContextManager[None]:
+    """SIGTERM and Ctrl-C go to ranks that are in `stop_signal`. If none is, they do here what they always do."""
+    usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    requests = stopping.Requests()
+
+    def stop(number: Any, frame: Any) -> None:
+        if any(shared[:-1]):
+            shared[-1] = 1
+            requests(number, frame)
+        elif callable(handler := usual[number]):
+            handler(number, frame)
+        else:
+            _signal_groups(ranks, signal.SIGKILL)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def suspend(number: int, frame: Any) -> None:
+        _signal_groups(ranks, signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        _signal_groups(ranks, signal.SIGCONT)
+
+    handlers = {number: stop for number, handler in usual.items() if handler != signal.SIG_IGN}
+    at_terminal = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
+    return stopping.handling(handlers | {signal.SIGTSTP: suspend} if at_terminal else handlers)
 
 
 def _environment(rank: int, nprocs: int) -> dict[str, str]:
@@ -113,25 +158,38 @@ def _main_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def _collect(ranks: dict[Connection, Any]) -> list[Any]:
+def _collect(ranks: dict[Connection, Any], folder: Path) -> list[Any]:
     pipes, results = list(ranks), dict[int, Any]()
-    while len(results) < len(pipes):
-        ready = wait([pipe for rank, pipe in enumerate(pipes) if rank not in results])
+    lost: dict[int, tuple[bytes, str]] = {}  # errors that only say that a peer has gone
+    while pending := [pipe for rank, pipe in enumerate(pipes) if rank not in results and rank not in lost]:
+        if not (ready := wait(pending, _CAUSE_SECONDS if lost else None)):
+            break
         reports = {}
         for rank, pipe in enumerate(pipes):  # a death comes before the errors that it causes in other ranks
             if pipe in ready:
                 try:
                     reports[rank] = pipe.recv()
                 except (EOFError, ConnectionError):
-                    ranks[pipe].join(_LINGER_SECONDS)
-                    code = ranks[pipe].exitcode or 0
-                    cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-                    raise Error(f"launch(): rank {rank} died with {cause}.") from None
+                    raise Error(f"launch(): {_death(ranks, rank, folder)}") from None
         for rank, (payload, trace) in reports.items():
-            if trace is not None:
-                raise _rebuild(payload, trace) from RankTraceback(f"in rank {rank}:\n{trace}")
-            results[rank] = pickle.loads(payload)
+            if trace is None:
+                results[rank] = pickle.loads(payload)
+            elif _LOST_PEER.search(str(_rebuild(payload, trace))):
+                lost[rank] = payload, trace
+            else:
+                _raise(rank, _rebuild(payload, trace), trace)
+    for rank, (payload, trace) in lost.items():
+        error = _rebuild(payload, trace)
+        if results and isinstance(error, RuntimeError):
+            error.add_note(f"Rank {min(results)} had returned by then. Every rank must make the same calls.")
+        elif stall := _stall(ranks, folder):
+            error = Error(f"launch(): {stall}")
+        _raise(rank, error, trace)
     return [results[rank] for rank in range(len(pipes))]
+
+
+def _raise(rank: int, error: BaseException, trace: str) -> NoReturn:
+    raise error from RankTraceback(f"in rank {rank}:\n{trace}")
 
 
 def _rebuild(payload: bytes, trace: str) -> BaseException:
@@ -141,22 +199,66 @@ def _rebuild(payload: bytes, trace: str) -> BaseException:
         return RuntimeError(trace.strip().splitlines()[-1])
 
 
+def _death(ranks: dict[Connection, Any], rank: int, folder: Path) -> str:
+    (process := list(ranks.values())[rank]).join(_LINGER_SECONDS)
+    code = process.exitcode or 0
+    if code == -signal.SIGABRT and (stall := _stall(ranks, folder)):  # how NCCL ends a rank that waited too long
+        return stall
+    cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+    hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+    return f"rank {rank} died with {cause}.{hint}{_last_words(folder, rank)}"
+
+
+def _stall(ranks: dict[Connection, Any], folder: Path) -> str | None:
+    """What a rank found out during a wait that has only just timed out."""
+    path = folder / "stall"
+    if not path.exists() or time.time() - path.stat().st_mtime > world.timeout().total_seconds() / 2 + _LINGER_SECONDS:
+        return None
+    text, silent = pickle.loads(path.read_bytes())
+    for rank in silent:
+        with contextlib.suppress(ProcessLookupError):
+            for number in (signal.SIGUSR2, signal.SIGCONT):
+                os.kill(list(ranks.values())[rank].pid, number)
+    time.sleep(_CAUSE_SECONDS if silent else 0)
+    return text + "".join(_last_words(folder, rank) for rank in silent)
+
+
+def _last_words(folder: Path, rank: int) -> str:
+    text = path.read_text(errors="replace").strip() if (path := folder / f"stack {rank}").exists() else ""
+    return text and f"\nTraceback of rank {rank}:\n{text}"
+
+
+def _note_stall(folder: Path, stall: Stall) -> None:
+    (draft := folder / f"stall {os.getpid()}").write_bytes(pickle.dumps(stall))
+    draft.replace(folder / "stall")
+
+
 def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _run_rank(pipe: Connection, folder: str, environment: dict[str, str]) -> None:
+def _run_rank(pipe: Connection, folder: Path, environment: dict[str, str], shared: Any) -> None:
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends the ranks
+    os.setpgid(0, 0)
+    for number in (signal.SIGTTOU, signal.SIGTTIN):  # a terminal would stop a group that is not in its foreground
+        signal.signal(number, signal.SIG_IGN)
+    os.register_at_fork(after_in_child=pipe.close)  # or a loader's workers would hide this rank's death
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # These write from C, so they work after a crash, and while Python's lock is held.
+    stack = os.open(folder / f"stack {environment['RANK']}", os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, stack)
+    stopping.shared = shared
     payload, trace = b"", None
     try:
         work = pipe.recv_bytes()
-        world.start(dist.FileStore(os.path.join(folder, "store"), int(environment["WORLD_SIZE"])))
+        store = dist.FileStore(str(folder / "store"), int(environment["WORLD_SIZE"]))
+        world.start(store, functools.partial(_note_stall, folder))
         fn, args, default_dtype = pickle.loads(work)
         torch.set_default_dtype(default_dtype)
         payload = cloudpickle.dumps(fn(*args))

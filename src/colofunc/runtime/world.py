@@ -2,8 +2,12 @@
 
 import atexit
 import contextlib
+import faulthandler
 import math
 import os
+import time
+import uuid
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +17,7 @@ import torch.distributed as dist
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.program import Group
+from colofunc.runtime.watch import Stall, Watch
 
 _groups: dict[tuple[Any, Group, str], Any] = {}
 
@@ -44,7 +49,7 @@ def take_cores(index: int, count: int) -> None:
         torch.set_num_threads(max(each, 1))
 
 
-def start(store: dist.Store | None = None) -> None:
+def start(store: dist.Store | None = None, report: Callable[[Stall], None] | None = None) -> None:
     """Starts the default process group from the variables that `torchrun` and `launch` set."""
     index, count = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if torch.cuda.is_available() and count <= torch.cuda.device_count():
@@ -52,8 +57,33 @@ def start(store: dist.Store | None = None) -> None:
     else:
         take_cores(index, count)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    if store is None and "MASTER_ADDR" in os.environ:
+        store = _own_keys(next(dist.rendezvous("env://", rank(), world_size(), timeout=timeout()))[0])
     dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=timeout())
     atexit.register(stop)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)  # a crash in C then shows where Python was
+    if store is not None and world_size() > 1:
+        atexit.register(Watch(store.clone(), lambda: timeout().total_seconds(), report).end)
+
+
+def _own_keys(store: dist.Store) -> dist.Store:
+    """The store under a new prefix. torchrun keeps it over restarts, and ranks would dial the addresses of dead ones.
+
+    No variable counts restarts alike on all hosts. So each rank takes a new ticket, and rank 0 answers every ticket.
+    """
+    if rank():
+        name = store.get(f"colofunc/ticket {store.add('colofunc/tickets', 1)}").decode()
+        store.add(f"{name}/arrived", 1)
+        return dist.PrefixStore(name, store)
+    name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + timeout().total_seconds()
+    while (arrived := 1 + store.add(f"{name}/arrived", 0)) < world_size():
+        if time.monotonic() > deadline:
+            raise Error(f"Only {arrived} of the job's {world_size()} ranks started within COLOFUNC_TIMEOUT.")
+        for ticket in range(answered, answered := store.add("colofunc/tickets", 0)):
+            store.set(f"colofunc/ticket {ticket + 1}", name)
+        time.sleep(0.01)
+    return dist.PrefixStore(name, store)
 
 
 def stop() -> None:
