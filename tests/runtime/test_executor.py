@@ -43,7 +43,7 @@ def test_the_search_can_be_turned_on_for_a_program_that_has_run(monkeypatch):
     grad = cf.grad(lambda w, x: (w * x).sqrt().sum())
     assert grad(torch.ones(2), torch.zeros(2)).isnan().all()
     monkeypatch.setenv("COLOFUNC_DEBUG_NANS", "1")
-    with pytest.raises(cf.Error, match=r"from mul at .*backward pass.*infinity from div at"):
+    with pytest.raises(cf.Error, match=r"from mul in the backward pass at .*infinity from div in"):
         grad(torch.ones(2), torch.zeros(2))
 
 

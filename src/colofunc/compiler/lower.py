@@ -14,7 +14,7 @@ from colofunc.compiler.task import Pace
 from colofunc.core.layout import At, Cut, Partial, Shape, holders
 from colofunc.core.program import Register
 from colofunc.graph import adamw, ops
-from colofunc.graph.ir import Graph, Node, Primitive, Value, replace_values
+from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of, replace_values
 from colofunc.partition.route import LOCAL, Space, move_of
 from colofunc.partition.rule import Piece
 
@@ -97,7 +97,8 @@ class Lowering(Emitter):
             results = inputs[:1]
         else:
             results = [*self._compute(node, inputs, at)]
-        source = node.origin.source + " (in the backward pass)" * (node.origin.role == "backward")
+        backward = " in the backward pass" * (node.origin.role == "backward")
+        source = f"{name_of(node.op).removeprefix('colofunc::')}{backward} at {node.origin.source or 'no line'}"
         for task in self.tasks[start:]:
             task.pace, task.instruction.source = pace, source
         return results

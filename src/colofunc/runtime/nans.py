@@ -34,10 +34,7 @@ def _holds(test: Any, x: Any) -> bool:
 
 
 def _named(instruction: Instruction) -> str:
-    call: Any = instruction.call
-    name = "a collective" if isinstance(call, Start | Wait) else getattr(getattr(call, "func", call), "__name__", "")
-    name = name.strip("_<>")
-    return f"{'an op' if name in ('', 'lambda') else name} at {instruction.source or 'an unknown line'}"
+    return instruction.source or "a copy"
 
 
 def _least(causes: dict[Register, _Cause], among: Iterable[Any]) -> _Cause | None:
