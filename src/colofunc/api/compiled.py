@@ -1,5 +1,6 @@
 """A program as a function of tensors: it takes this rank's pieces of the arguments, and wraps the results."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from colofunc.compiler.build import Built
 from colofunc.core import compat, tree
 from colofunc.core.errors import Error
 from colofunc.core.layout import Layout
+from colofunc.core.lazy import Lazy
 from colofunc.core.mesh import Mesh, rank_at
 from colofunc.graph.ir import Value
+from colofunc.runtime.agreement import together
 from colofunc.runtime.executor import Executable, connect
 
 Tensor = torch.Tensor
@@ -48,7 +51,10 @@ class Compiled:
 
     def __call__(self, tensors: Sequence[Any]) -> tree.Tree:
         with compat.below_autograd():
-            inputs = list(map(self._piece, tensors, self._layouts))
+            if Lazy in map(type, tensors):
+                inputs = self._read(tensors)
+            else:
+                inputs = list(map(self._piece, tensors, self._layouts))
             if self._donated:
                 self._donate(tensors, inputs)
             targets = {index: self._target(tensors[index]) for index in self._written}
@@ -66,6 +72,10 @@ class Compiled:
             leaves[index] = self._zero(form)
         return self._structure.unflatten(leaves)
 
+    def _read(self, tensors: Sequence[Any]) -> list[Tensor | None]:
+        with together(math.prod(self._sizes.values()) > 1):
+            return list(map(self._piece, tensors, self._layouts))
+
     def _piece(self, tensor: Any, layout: Layout | None) -> Tensor | None:
         if type(tensor) is Placed:
             return tensor.cell.get()
@@ -73,6 +83,8 @@ class Compiled:
             return None
         if not isinstance(tensor, Tensor):
             return torch.full((), tensor, dtype=torch.int64, device=self.device)
+        if type(tensor) is Lazy:
+            return tensor.piece(layout, self._sizes, self._at).to(self.device)
         piece = layout.piece(tensor.detach() if tensor.requires_grad else tensor, self._sizes, self._at)
         return piece.to(self.device, non_blocking=tensor.is_cpu)
 
@@ -90,6 +102,8 @@ class Compiled:
                 tensor.cell.piece, tensor.cell.donated = None, True
 
     def _target(self, tensor: Tensor) -> Tensor | None:
+        if isinstance(tensor, Lazy):
+            tensor.refuse_write()
         if not isinstance(tensor, Placed):
             return tensor
         if tensor.cell.base:

@@ -15,12 +15,13 @@ from colofunc.compiler.tracing import add_input
 from colofunc.core import tree as trees
 from colofunc.core.errors import Error, describe, listing
 from colofunc.core.layout import REPLICATED, Layout, Shape
+from colofunc.core.lazy import Lazy, loaded
 from colofunc.core.mesh import Mesh, coordinates
 from colofunc.core.spec import Axes, Specs, assign, layout_of
 from colofunc.core.tree import Tree
 from colofunc.graph.ir import Graph
 from colofunc.runtime import world
-from colofunc.runtime.agreement import agree
+from colofunc.runtime.agreement import agree, together
 
 Tensor = torch.Tensor
 
@@ -57,8 +58,8 @@ def _with_tensors(tree: Tree, change: Any) -> Tree:
 
 
 def unshard(tree: Tree) -> Tree:
-    """The tree with each placed tensor as a whole, plain copy. Every rank must call it, and every rank gets all."""
-    return _with_tensors(tree, lambda _, tensors: _moved(tensors, [REPLICATED] * len(tensors), plain=True))
+    """The tree with each placed or lazy tensor as a whole, plain copy. Every rank must call it, and gets all."""
+    return _with_tensors(tree, lambda _, xs: map(loaded, _moved(xs, [REPLICATED] * len(xs), plain=True)))
 
 
 def local(tree: Tree) -> Tree:
@@ -93,14 +94,14 @@ def place(tree: Tree, specs: Specs, *, mesh: Mesh | None = None, local: bool = F
         _compare_replicas(paths, tensors, shapes, layouts, bound, local)
         results = unshard([x if isinstance(x, Placed) and x.form.mesh != bound else None for x in tensors])
         results = _moved([x if whole is None else whole for x, whole in zip(tensors, results)], layouts, plain=False)
-        for index, (x, shape, layout) in enumerate(zip(results, shapes, layouts)):
-            if not isinstance(x, Placed):
-                piece = x.detach() if local else layout.piece(x.detach(), sizes, at)
-                piece = piece.to(bound.device, memory_format=torch.contiguous_format, copy=True)
-                results[index] = (
-                    Placed(form_of(shape, x.dtype, layout, bound), Cell(piece), bound.device) if shape else piece
-                )
-        return results
+        with together(bound.size > 1 and Lazy in map(type, results)):
+            return [x if isinstance(x, Placed) else cut(x, *form) for x, *form in zip(results, shapes, layouts)]
+
+    def cut(x: Tensor, shape: Any, layout: Any) -> Tensor:
+        taken = REPLICATED if local else layout
+        piece = x.piece(taken, sizes, at) if isinstance(x, Lazy) else taken.piece(x.detach(), sizes, at)
+        piece = piece.to(bound.device, memory_format=torch.contiguous_format, copy=not isinstance(x, Lazy))
+        return Placed(form_of(shape, x.dtype, layout, bound), Cell(piece), bound.device) if shape else piece
 
     return _with_tensors(tree, lay)
 

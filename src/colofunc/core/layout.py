@@ -96,6 +96,21 @@ class Cut(NamedTuple):
         return tensor.reshape(self.before, sum(self.lengths), self.after).split_with_sizes(self.lengths, 1)
 
 
+class Factor(NamedTuple):
+    """A dim is a row-major product of factors. Of this one's `size` indices, a piece has `length` from `start` on."""
+
+    size: int
+    start: int
+    length: int
+
+
+Box = tuple[tuple[Factor, ...], ...]  # a piece, as the factors of each dim
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(math.prod(factor.length for factor in factors) for factors in box)
+
+
 @dataclass(frozen=True)
 class Layout:
     """A placement for each axis on which a value is not replicated."""
@@ -177,6 +192,19 @@ class Layout:
             for (size, _), (_, length) in self._runs(dim, sizes, at).items():
                 local[dim] = local[dim] // size * length
         return tuple(local)
+
+    def box(self, shape: Shape, sizes: Sizes, at: At) -> Box:
+        """Where a rank's piece lies in the whole, with no mention of axes."""
+        dims = []
+        for dim, left in enumerate(shape):
+            factors = []
+            for (size, inner), run in self._runs(dim, sizes, at).items():
+                if (outer := left // (size * inner)) != 1:
+                    factors.append(Factor(outer, 0, outer))
+                factors.append(Factor(size, *run))
+                left = inner
+            dims.append((*factors, Factor(left, 0, left)) if left != 1 or not factors else tuple(factors))
+        return tuple(dims)
 
     def cut(self, axis: str, shape: Shape, sizes: Sizes, at: At) -> Cut:
         """How the pieces of the ranks along `axis` make up the piece that each would hold without that split."""

@@ -53,6 +53,12 @@ def flatten(tree: Tree, none_is_leaf: bool = False) -> tuple[list[Any], Structur
             optree.register_pytree_node(kind, _open_mapping, close, namespace=_NAMESPACE)
 
 
+def one_level(node: Tree) -> Structure:
+    """The structure of a node alone, with a leaf for each child."""
+    flatten(node)  # registers a new Mapping
+    return optree.tree_structure(node, lambda x: x is not node, none_is_leaf=True, namespace=_NAMESPACE)
+
+
 def leaves(tree: Tree) -> list[Any]:
     return flatten(tree)[0]
 

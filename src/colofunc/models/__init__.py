@@ -6,5 +6,6 @@ Each has a frozen `Config`, `init(config)`, `apply(params, inputs, config)`, `lo
 
 from colofunc.models import bert, gpt, llama, vit
 from colofunc.models.huggingface import from_huggingface
+from colofunc.models.reverse import to_huggingface
 
-__all__ = ["bert", "from_huggingface", "gpt", "llama", "vit"]
+__all__ = ["bert", "from_huggingface", "gpt", "llama", "to_huggingface", "vit"]

@@ -1,0 +1,169 @@
+"""`load`: matches what is stored with what is wanted, and reads this rank's slices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from colofunc.api.placed import Cell, Placed, place_on
+from colofunc.checkpoint import encoding, folders, huggingface, manifest
+from colofunc.checkpoint.encoding import Keys, has_data, shown
+from colofunc.checkpoint.saving import StrPath, wait_for
+from colofunc.core import tree as trees
+from colofunc.core.errors import Error, describe, listing
+from colofunc.core.lazy import Lazy, loaded
+from colofunc.core.tree import Tree
+from colofunc.graph import trace
+from colofunc.runtime.agreement import together
+
+Tensor = torch.Tensor
+
+_ABSENT = object()
+
+
+def open_source(path: StrPath) -> manifest.Manifest | huggingface.Weights:
+    folder = folders.absolute("load()", path)
+    try:
+        if manifest.is_ours(folder):
+            return manifest.Manifest(folder)
+        if found := huggingface.find(path, folder):
+            return found
+        if not folder.is_dir():
+            raise Error(
+                f"There is no checkpoint at {folder}: {'it is a file' if folder.exists() else 'no such folder'}."
+            )
+        if inner := folders.newest_first(folder):
+            raise Error(f"{folder} is not a checkpoint, but holds some. The newest is {inner[0].folder}.")
+    except OSError as error:
+        raise Error(f"Cannot read {folder}: {error.strerror}.") from error
+    raise Error(
+        f"There is no checkpoint in {folder}: it has no {manifest.NAME} and no model.safetensors. "
+        "If a save to it was cut short, use an earlier one."
+    )
+
+
+def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool = False) -> Tree:
+    """The tree that was saved at `path`, or the weights of a Hugging Face folder or name as a flat dict.
+
+    >>> import tempfile
+    >>> from colofunc.checkpoint import save
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(folder, {"weight": torch.ones(2), "epoch": 3})
+    ...     load(folder, like={"weight": torch.zeros(2), "epoch": 0}), load(folder, lazy=True)
+    ({'weight': tensor([1., 1.]), 'epoch': 3}, {'weight': Lazy(float32[2]), 'epoch': 3})
+
+    `like` gives the structure, layouts and devices to load into, and is not changed. If it has placed tensors, every
+    rank calls this and reads only its slices. A leaf that only one side has is an error, unless `partial`: then `like`
+    supplies those that the checkpoint lacks. With `lazy`, tensors stay on disk until `init`, `place` or a runner reads
+    this rank's slices.
+    """
+    if trace.active():
+        raise Error("load() cannot run inside a traced function. Load outside it, and pass the values in.")
+    if partial and like is None:
+        raise Error("load(): partial=True needs like=, which says what to load.")
+    wait_for(folders.absolute("load()", path))
+    meshes = [x.form.mesh for x in trees.leaves(like) if isinstance(x, Placed)]
+    with together(any(mesh and mesh.size > 1 for mesh in meshes)):
+        source = open_source(path)
+        if like is None:
+            return trees.map_tensors(lambda x: x if lazy and x.dim() else loaded(x), source.tree())
+        foreign = isinstance(source, huggingface.Weights)
+        stored = source.fitted(like) if isinstance(source, huggingface.Weights) else source.tree()
+        found = _match(path, stored, like, partial, may_round=foreign)
+        return encoding.rebuilt(like, lambda keys, own: _read(found[keys], own, lazy) if keys in found else own)
+
+
+def _match(path: StrPath, stored: Tree, like: Tree, partial: bool, may_round: bool) -> dict[Keys, Any]:
+    """What is stored for each leaf of `like`."""
+    found, missing, extra, misfits = {}, [], [], []
+
+    def visit(keys: Keys, theirs: Any, ours: Any) -> None:
+        below, stored_below = encoding.children(ours), encoding.children(theirs)
+        if below is not None and stored_below is not None:
+            others = dict(stored_below)
+            for key, child in below:
+                visit((*keys, key), others.pop(key, _ABSENT), child)
+            for key, child in others.items():
+                extra.extend(shown(own) for own, _ in encoding.walk(child, (*keys, key)))
+        elif has_data(ours) and has_data(theirs):
+            found[keys] = theirs
+            if not _fits(theirs, ours, may_round):
+                misfits.append(f"{shown(keys)}  is {_form(theirs)}, and like has {_form(ours)}")
+        elif below is None and not has_data(ours) and theirs is not _ABSENT and _is_plain(theirs):
+            found[keys] = theirs
+        else:
+            missing.extend(shown(own) for own, _ in encoding.walk(ours, keys))
+            extra.extend(shown(own) for own, leaf in encoding.walk(theirs, keys) if leaf is not _ABSENT)
+
+    visit((), stored, like)
+    faults = [f"These have another shape, or a dtype that would change them:{listing(misfits)}"] if misfits else []
+    if not partial or not found:
+        faults += [f"These are in like, and not in the checkpoint:{listing(missing)}"] if missing else []
+        faults += [f"These are in the checkpoint, and not in like:{listing(extra)}"] if extra else []
+    if faults:
+        remedy = "Check that the model and optimizer are those that were saved."
+        if found and not misfits:
+            remedy += " partial=True loads the leaves that both have."
+        raise Error(f"load(): {path} does not fit like. {''.join(faults)}{remedy}")
+    return found
+
+
+def _is_plain(node: Tree) -> bool:
+    return not any(has_data(leaf) for _, leaf in encoding.walk(node))
+
+
+def _form(x: Any) -> str:
+    return describe(x.dtype, x.shape)
+
+
+def _fits(stored: Any, like: Any, may_round: bool) -> bool:
+    if not (isinstance(stored, Tensor) and isinstance(like, Tensor)):
+        return _form(stored) == _form(like)
+    if stored.shape != like.shape or not (stored.is_floating_point() and like.is_floating_point()):
+        return (stored.shape, stored.dtype) == (like.shape, like.dtype)
+    have, want = torch.finfo(stored.dtype), torch.finfo(like.dtype)
+    return may_round or (want.eps <= have.eps and want.max >= have.max)
+
+
+class _Unread(Cell):
+    """Reads its piece when that is first asked for."""
+
+    __slots__ = ("read",)
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        super().__init__(None)
+        del self.piece
+        self.read = read
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name != "piece":
+            raise AttributeError(name)
+        self.piece = piece = self.read()
+        return piece
+
+
+def _read(stored: Any, like: Any, lazy: bool) -> Any:
+    if not isinstance(like, Tensor):
+        return stored.numpy() if isinstance(stored, Lazy) else stored
+    if not isinstance(stored, Lazy):
+        stored = torch.as_tensor(stored)
+    stored = stored.to(like.dtype)
+    if not isinstance(like, Placed):
+        if lazy and like.dim():
+            return stored
+        return loaded(stored) if like.is_meta else _moved(lambda: loaded(stored), like.device, like.is_pinned())
+    layout, mesh = like.form.layout, like.form.mesh
+    assert layout is not None and mesh is not None
+    if not layout.holds(at := place_on(mesh)):
+        return Placed(like.form, Cell(None), like.device)
+    piece = stored.piece if isinstance(stored, Lazy) else lambda layout, *place: layout.piece(stored, *place).clone()
+    # An offloaded piece is not on its tensor's device. A donated one has no device to ask.
+    model = like.cell.piece
+    device, pinned = (like.device, False) if model is None else (model.device, model.is_pinned())
+    read = functools.partial(_moved, functools.partial(piece, layout, mesh.shape, at), device, pinned)
+    return Placed(like.form, _Unread(read) if lazy else Cell(read()), like.device)
+
+
+def _moved(read: Callable[[], Tensor], device: torch.device, pinned: bool) -> Tensor:
+    return read().pin_memory() if pinned else read().to(device)
