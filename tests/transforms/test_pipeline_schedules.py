@@ -17,6 +17,7 @@ from harness import (
     on_mesh,
     peak_bytes,
     stack,
+    starts,
     torch_train,
     torch_value_and_grad,
     train,
@@ -213,3 +214,15 @@ def test_microbatches_that_an_op_joins_again_are_reported():
     with pytest.warns(UserWarning, match=r"test_pipeline_schedules.py.*whole batch at once"):
         found = cf.grad(cf.accumulate(lambda params, x: chain(params, x.roll(1, 0)), microbatches=2))(*args)
     assert_close(cf.unshard(found), torch.func.grad(chain)(*args))
+
+
+def test_a_cut_just_before_a_matmul_leaves_its_backward_beside_its_weight():
+    def loss(params, x):
+        for weight in params:
+            x = torch.nn.functional.linear(x, weight).tanh()
+        return x.sum()
+
+    params = [torch.empty(rows, 64, device="meta") for rows in (64, 64, 64, 512)]
+    programs = gradient_programs({"pp": 2}, cf.pipeline(loss, microbatches=2), params, torch.ones(4, 3, 64))
+    sent = [part.shape for program in programs for each in starts(program) for part in each.call.parts]
+    assert {torch.Size(shape).numel() for shape in sent} == {1, 2 * 3 * 64}

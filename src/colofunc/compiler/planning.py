@@ -122,8 +122,9 @@ def _all_stages(plan: Plan) -> dict[Node, int]:
     """A backward node runs where its forward op did. What only sums up a leaf's gradient is left free."""
     stages = dict(plan.stages.of) if plan.stages else dict.fromkeys(plan.work(), 0)
     steps: dict[int, int] = {}
-    for node, stage in stages.items():
-        steps.setdefault(node.origin.step, stage)
+    # An op's first nodes may be views of its operands, which a cut can leave in the stage before.
+    for node in sorted(stages, key=lambda node: isinstance(node.op, Primitive) and node.op.view):
+        steps.setdefault(node.origin.step, stages[node])
 
     needed: set[Value] = set()
     scheduled = []
