@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     unset_fake_temporarily,
 )
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
@@ -152,3 +154,97 @@ def is_composite(op: OpOverload) -> bool:
 
 
 scale_each: Any = torch._foreach_mul_
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How many times the tensor's memory has been written."""
+    tensor = unwrapped(tensor)
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def func_transforms() -> list[str]:
+    """The running `torch.func` transforms, outermost first: Grad, Vmap, Jvp or Functionalize."""
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_custom_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+# `vmap` that also takes arguments with no batch dim, and returns the results' batch dims.
+restore_vmap: Any = torch._functorch.vmap.restore_vmap
+function_modes: Any = torch.overrides._get_current_function_mode_stack  # innermost last
+attention_backends: Any = torch.nn.attention._cur_sdpa_kernel_backends
+
+
+@contextlib.contextmanager
+def only_function_modes(modes: list[Any]) -> Iterator[None]:
+    """Replaces the stack of torch function modes, but for the default device's, which must stay at its bottom."""
+
+    def install(modes: list[Any]) -> None:
+        while (stack := function_modes()) and not isinstance(stack[-1], DeviceContext):
+            torch.overrides._pop_mode()
+        for mode in modes:
+            if not isinstance(mode, DeviceContext):
+                torch.overrides._push_mode(mode)
+
+    before = function_modes()
+    install(modes)
+    try:
+        yield
+    finally:
+        install(before)
+
+
+class Patch:
+    """Sets an attribute of torch's for as long as any thread is in `with patch`."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value, self._before = owner, name, value, vars(owner).get(name)
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._before is None:
+                delattr(self._owner, self._name)
+            elif not self._users:
+                setattr(self._owner, self._name, self._before)
+
+
+custom_function_call: Any = torch._functorch.autograd_function.custom_function_call
+
+
+def around_custom_functions(around: Callable[..., Any]) -> Patch:
+    """Sends `Function.apply(*args)` through `around(apply, Function, *args)`. A mode alone would not see it."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(base, kind).apply(*args, **kwargs)
+
+    return Patch(base, "apply", classmethod(functools.partial(around, apply)))
+
+
+# `(tensor, mean, std, a, b, generator)`. It draws again until all values fit, which no trace can follow.
+truncated_normal: Any = torch.nn.init._no_grad_trunc_normal_
+
+
+def in_place_of_truncated_normal(fill: Callable[..., Any]) -> Patch:
+    return Patch(torch.nn.init, "_no_grad_trunc_normal_", fill)
+
+
+def revived(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the wrappers of `torch.func` transforms that have ended."""
+    while torch._C._functorch.is_dead_tensor_wrapper(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
