@@ -175,7 +175,9 @@ def bytes_sent(program):
     total = 0
     for each in starts(program):
         call, parts = each.call, [part for part in each.call.parts if part.source is None]
-        given = sum(Register(x.shape, part.wire or x.dtype).bytes for x, part in zip(each.args[0], parts, strict=True))
+        given = sum(Register(x.shape, p.wire or p.dtype).bytes for x, p in zip(each.args[0], parts, strict=True))
+        if call.kind in ("all_gather", "all_to_all") and parts[0].dtype == torch.bool:
+            given /= 8
         count = len(call.group)
         factors = {"exchange": 1, "all_gather": count - 1, "all_reduce": 2 * (count - 1) / count}
         total += given * factors.get(call.kind, (count - 1) / count)

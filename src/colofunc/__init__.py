@@ -32,12 +32,13 @@ from colofunc.transforms.accumulate import accumulate
 from colofunc.transforms.compress import compress
 from colofunc.transforms.freeze import freeze
 from colofunc.transforms.pipeline import pipeline, stage_boundary
-from colofunc.transforms.precision import precision
+from colofunc.transforms.precision import DynamicScale, precision
 from colofunc.transforms.remat import remat
 from colofunc.transforms.shard import shard
 from colofunc.transforms.zero import zero
 
 __all__ = [
+    "DynamicScale",
     "Error",
     "Mesh",
     "P",

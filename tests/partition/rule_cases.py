@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from colofunc.graph import adamw, ops, trace
+from colofunc.graph import adamw, ops, scaled, trace
 from colofunc.optim import finite, orthogonal
 
 aten = torch.ops.aten
@@ -50,6 +50,14 @@ def adamw_update(*leaf):
     return adamw.adamw(*leaf, *settings)
 
 
+def scaled_product(*operands):
+    """Of small integers, whose sums bfloat16 holds exactly in any order."""
+    operands = [x.detach().round().clamp(-2, 2).float() for x in operands]
+    if tracer := trace.active():
+        return tracer.apply(scaled.SCALED_MM, *operands, out=torch.empty(4, 4, dtype=torch.bfloat16)).double()
+    return scaled.emulated(*operands).double()
+
+
 def orthogonalized(x):
     args = x.detach(), (3.0, -4.0, 2.0), 2, 1e-7
     if tracer := trace.active():
@@ -92,6 +100,7 @@ CASES = {
     "bits": (lambda x: x.view(torch.int32), ints(99, 4, 2)),
     "dense": (dense, M),
     "full": (lambda x: x + torch.full_like(x, 2), M),
+    "scaled_mm": (scaled_product, M, M, (4, 1), (1, 4)),
     "adamw": (adamw_update, M, M, M, positive(4, 4), torch.tensor(3)),
     "orthogonalize": (orthogonalized, M),
     "taint": (lambda x: (finite.all_finite(x.detach()), finite.all_finite(x.detach().log())), M),

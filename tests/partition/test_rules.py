@@ -7,7 +7,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close, gradient_programs, starts, torch_value_and_grad
+from harness import (
+    assert_close,
+    gradient_programs,
+    mlp_batch,
+    mlp_loss,
+    mlp_params,
+    starts,
+    torch_value_and_grad,
+    train,
+)
 from partition import rule_cases
 from partition.pieces import Split1D, eager, split_ops, with_loss
 from partition.rule_cases import CASES, ON_META, RANDOM, half, tensors
@@ -110,6 +119,10 @@ def checked_marks():
             cf.accumulate(sharded, microbatches=2, per_microbatch=True), cf.optim.adamw(0.1), mesh=mesh, has_aux=True
         )
         state, metrics = step(step.init(params, batch), batch)
+        signs = cf.train_step(
+            cf.shard(mlp_loss, batch=P("x")), cf.optim.onebit_adam(1, warmup_steps=1, axis="x"), mesh=mesh
+        )
+        train(signs, mlp_params(), [mlp_batch()] * 2)
         shift = cf.shard_map(lambda x: cf.ppermute(x, "x", [(0, 1), (1, 2), (2, 0)]), in_specs=P("x"), out_specs=P("x"))
         return cf.unshard((state.params, metrics["aux"][0], cf.jit(shift, mesh=mesh)(batch)))
 
@@ -130,7 +143,7 @@ def test_every_rule_has_a_case():
     own = {
         f"colofunc::{name}"
         for name in ["enter", "leave", "vary", "total", "carry", "place", "constrain", "fold", "full_like", "ppermute"]
-    }
+    } | {"colofunc::deal", "colofunc::terms"}
     exercised = set().union(*map(checked, ALL)) | (own & checked_marks())
     ours = {name for name in rule.makers if name.rpartition("::")[0] in ("", "colofunc")}  # and not other tests'
     assert sorted(ours - exercised) == []

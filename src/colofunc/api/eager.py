@@ -15,6 +15,7 @@ from colofunc.compiler.tracing import wrapped
 from colofunc.core import compat, tree
 from colofunc.core.errors import Error, user_line
 from colofunc.graph.ir import name_of
+from colofunc.graph.transform import scaling_of
 
 Tensor = torch.Tensor
 
@@ -134,7 +135,7 @@ class _Pullback(_FirstOrderOnly):
         pulled = functools.partial(_pulled, wrapped(fn.__wrapped__, fn.transforms))
         make = functools.partial(gradient_job, pulled, fn.transforms, False, False)
         kwargs["colofunc_cotangents"] = tensors[count:]
-        grads = run(invocation.runner("backward"), make, args, kwargs, invocation.seed)
+        grads = run(invocation.runner("backward"), make, args, kwargs, invocation.seed, scaling_of(fn.transforms))
         found = [x for x in tree.leaves(grads) if isinstance(x, Tensor)]
         return tuple(grad if isinstance(x, Placed) else unshard(grad) for x, grad in zip(tensors, found))
 

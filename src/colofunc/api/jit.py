@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from colofunc.api.call import Call
+from colofunc.api.call import Call, filled, values_of
 from colofunc.api.function import Function, opened
 from colofunc.api.job import Job
 from colofunc.api.runner import Runner
 from colofunc.compiler.planning import make_plan
-from colofunc.compiler.tracing import Traced, trace, wrapped
+from colofunc.compiler.tracing import Traced, new_tracer, recording, trace, wrapped
 from colofunc.core import tree
 from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED
 from colofunc.core.mesh import Mesh
 from colofunc.graph.ir import Value
 from colofunc.graph.trace import active
-from colofunc.graph.transform import Transform
+from colofunc.graph.transform import Scaling, Transform, scaling_of
 
 Seed = int | torch.Tensor | None
 
@@ -51,12 +51,26 @@ def _takes_seed(fn: Function) -> bool:
         return False
 
 
-def run(runner: Runner, make: Callable[..., Job], args: tuple[Any, ...], kwargs: dict[str, Any], seed: Seed) -> Any:
+def run(
+    runner: Runner,
+    make: Callable[..., Job],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    seed: Seed,
+    scaling: Scaling | None = None,
+) -> Any:
+    """`scaling` is that of the transforms, if the job is a `gradient_job`."""
     if seed is not None:
         check_seed(runner.name, seed)
     call = Call(args, kwargs)
     compiled = runner.compiled(call, functools.partial(make, call, seed is not None), seed is None)
-    return compiled([*call.tensors, seed, 0])
+    if scaling is None:
+        return compiled([*call.tensors, seed, 0])
+    for scale in scaling.attempts():
+        result, fits = compiled([*call.tensors, seed, 0, torch.tensor(scale, dtype=torch.float32, device="cpu")])
+        if fits:  # the same on all ranks
+            break
+    return result
 
 
 def start_job(traced: Traced, call: Call, transforms: Sequence[Transform], mesh: Mesh) -> Job:
@@ -95,7 +109,8 @@ def gradient_job(
     args, kwargs = call.abstract()
     if not args:
         raise Error("A gradient is taken by the first positional argument, and this call has none.")
-    traced = trace(fn, args, kwargs, mesh, seeded=seeded, objective=loss_of(has_aux))
+    scaling = scaling_of(transforms)
+    traced = trace(fn, args, kwargs, mesh, seeded=seeded, objective=loss_of(has_aux), scaled=bool(scaling))
     job = start_job(traced, call, transforms, mesh)
     found = iter(zip(traced.arguments, job.planned.leaves))
 
@@ -108,10 +123,24 @@ def gradient_job(
         job.zeros[value] = leaf.gradient
         return value
 
-    grads = tree.tree_map(gradient, args[0])
+    grads, fits = tree.tree_map(gradient, args[0]), True
+    if scaling and traced.scale:
+        grads, fits = _unscaled(job, grads, traced.scale, scaling, mesh)
     value = tuple(traced.result) if has_aux else traced.result
     job.result = (value, grads) if with_value else (grads, value[1]) if has_aux else grads
+    if scaling:
+        job.result = job.result, fits
     return job
+
+
+def _unscaled(job: Job, grads: tree.Tree, scale: Value, scaling: Scaling, mesh: Mesh) -> tuple[tree.Tree, Any]:
+    """The gradients, and whether they will do. With no other scale to try they must, and nobody waits to hear it."""
+    problem = job.planned.problem
+    with recording(tracer := new_tracer(problem.graph, mesh.device), "update"):
+        found = {x: tracer.tensor(x) / tracer.tensor(scale) for x in values_of(grads) if x not in job.zeros}
+        fits = len(scaling.attempts()) == 1 or tracer.value(scaling.fits(list(found.values())))
+        laid = {x: job.lay(tracer.value(grad), problem.fixed[x]) for x, grad in found.items()}
+    return filled(grads, [laid.get(x, x) for x in values_of(grads)]), fits
 
 
 def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequence[int] = ()) -> Function:
@@ -145,7 +174,7 @@ def _differentiated(name: str, fn: Function, mesh: Mesh | None, has_aux: bool, w
 
     @functools.wraps(plain, updated=())
     def compiled(*args: Any, seed: Seed = None, **kwargs: Any) -> Any:
-        return run(runner, make, args, with_seed(plain, kwargs, seed), seed)
+        return run(runner, make, args, with_seed(plain, kwargs, seed), seed, scaling_of(transforms))
 
     return compiled
 

@@ -68,6 +68,7 @@ def first_state(
     job = Job(planning.unscheduled(graph, mesh.shape, fixed))
     params = [job.lay(value, leaf.stored) for value, leaf in zip(sources, leaves)]
     with recording(tracer := new_tracer(graph, mesh.device), "update"):
+        tracer.sizes = mesh.shape
         shown = [
             tracer.tensor(job.lay(x, leaf.moments)) if on else None for x, leaf, on in zip(params, leaves, trained)
         ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from colofunc.api import terms
 from colofunc.api.call import Call, Static, filled, values_of
 from colofunc.api.function import Function, opened
 from colofunc.api.jit import check_seed, loss_of
@@ -22,7 +23,7 @@ from colofunc.core.layout import REPLICATED, Layout, Owned
 from colofunc.core.mesh import Mesh
 from colofunc.core.tree import Tree
 from colofunc.graph.ir import Graph, Value
-from colofunc.graph.transform import Leaf, Plan
+from colofunc.graph.transform import Leaf, Plan, scaling_of
 
 
 class TrainStep:
@@ -36,11 +37,14 @@ class TrainStep:
                 f"train_step(): the optimizer needs init and update, as cf.optim.adamw(1e-3) has. Got {optimizer!r}."
             )
         self._fn, self._transforms = opened("train_step()", fn)
-        self._optimizer, self._has_aux, self._metrics, self._donate = optimizer, has_aux, metrics, donate
+        self._scaling = scaling_of(self._transforms)
+        self._optimizer = self._scaling.around(optimizer) if self._scaling else optimizer
+        self._has_aux, self._metrics, self._donate = has_aux, metrics, donate
         self._steps, self._updates = Runner("train_step()", mesh), Runner("apply_gradients()", mesh)
         self._latest: tuple[Hashable, Traced] | None = None  # so that `init` and the first step share a trace
         self._trained: dict[tree.Structure, list[bool]] = {}  # which leaves `init` gave to the optimizer
         self._batch_axes: dict[str, int] | None = None
+        self._clock = terms.Clock()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}  # a trace cannot be pickled
@@ -55,13 +59,19 @@ class TrainStep:
         return compiled([*call.tensors, seed, -1])
 
     def __call__(self, state: TrainState, batch: Tree, *rest: Any) -> tuple[TrainState, dict[str, Any]]:
-        call = Call((checked(state), batch, *rest))
-        return self._steps.compiled(call, functools.partial(self._step_job, call))(call.tensors)
+        state, metrics = self._run(self._steps, self._step_job, state, batch, *rest)
+        self._clock.tick(state.opt_state)
+        return state, metrics
 
     def apply_gradients(self, state: TrainState, grads: Tree) -> TrainState:
         """The update alone, from gradients with the structure of the params."""
-        call = Call((checked(state), grads))
-        return self._updates.compiled(call, functools.partial(self._apply_job, call))(call.tensors)
+        state = self._run(self._updates, self._apply_job, state, grads)
+        self._clock.tick(state.opt_state)
+        return state
+
+    def _run(self, runner: Runner, make: Callable[..., Job], state: TrainState, *args: Any) -> Any:
+        call, started = Call((checked(state), *args)), self._clock.started(state.opt_state)
+        return runner.compiled(call, functools.partial(make, call, started=started), started)(call.tensors)
 
     @property
     def data_shard(self) -> tuple[int, int]:
@@ -85,8 +95,8 @@ class TrainStep:
         leaves, structure = tree.flatten(args)
         key = (structure, mesh, *((x.shape, x.dtype) if isinstance(x, Value) else Static(x) for x in leaves))
         if self._latest is None or self._latest[0] != key:
-            fn = wrapped(self._fn, self._transforms)
-            self._latest = key, trace(fn, args, {}, mesh, seeded=True, objective=loss_of(self._has_aux))
+            fn, objective = wrapped(self._fn, self._transforms), loss_of(self._has_aux)
+            self._latest = key, trace(fn, args, {}, mesh, seeded=True, objective=objective, scaled=bool(self._scaling))
         traced = self._latest[1]
         return traced, Job(planning.make_plan(traced, layouts, self._transforms, mesh.shape))
 
@@ -101,18 +111,21 @@ class TrainStep:
         self._trained[tree.flatten(params)[1]], leaves = trained, job.planned.leaves
         batch = [leaf.axes or {} for leaf, argument in zip(leaves, traced.arguments) if argument.position == 1]
         self._batch_axes = next((axes for axes in batch if 0 in axes.values()), {})
-        return first_state(self._optimizer, call, builder, leaves[:count], trained, mesh)
+        first = first_state(self._optimizer, call, builder, leaves[:count], trained, mesh)
+        terms.check_layouts(first.result.opt_state, {leaf.path: leaf.moments for leaf in leaves[:count]}, mesh.shape)
+        return first
 
-    def _step_job(self, call: Call, mesh: Mesh) -> Job:
+    def _step_job(self, call: Call, mesh: Mesh, started: Sequence[bool] = ()) -> Job:
         state, *others = args = call.abstract()[0]
         layouts, own = dict(zip(values_of(args), call.layouts)), values_of((state.params, others))
         traced, job = self._plan((state.params, *others), [layouts[value] for value in own], mesh)
 
         # The trace has inputs for all but the optimizer's state. They go into the call's order.
         problem = job.planned.problem
-        inputs = dict(zip([*own, state.seed, state.step], problem.graph.inputs))
+        scale = [self._scale_in(state)] if self._scaling else []
+        inputs = dict(zip([*own, state.seed, state.step, *scale], problem.graph.inputs))
         problem.graph.inputs = [inputs.get(value, value) for value in values_of(args)]
-        problem.fixed |= {value: layouts[value] or REPLICATED for value in values_of(state.opt_state)}
+        problem.fixed |= {inputs.get(x, x): layouts[x] or REPLICATED for x in values_of(state.opt_state)}
         state = filled(state, problem.graph.inputs)
 
         arguments = traced.arguments[: len(values_of(state.params))]
@@ -123,15 +136,25 @@ class TrainStep:
                 f"no optimizer state:{listing(late)}Give init a batch that uses every leaf."
             )
         params = [
-            Param(argument.changed or argument.stored, leaf.stored, leaf.moments, on, argument.gradient)
+            Param(argument.stored, leaf.stored, leaf.moments, on, argument.gradient, traced.scale, argument.changed)
             for argument, leaf, on in zip(arguments, job.planned.leaves, trained)
         ]
-        state, extra = self._update(job, state, params, call, mesh, self._metrics)
+        state, extra = self._update(job, state, _with_axes(params, state, started, mesh), call, mesh, self._metrics)
         metrics = dict(zip(("loss", "aux"), traced.result)) if self._has_aux else {"loss": traced.result}
+        if self._scaling:
+            metrics |= {"loss_scale": traced.scale, "skipped": state.opt_state.skipped}
         job.result = state, metrics | extra
         return job
 
-    def _apply_job(self, call: Call, mesh: Mesh) -> Job:
+    def _scale_in(self, state: TrainState) -> Value:
+        if not isinstance(scale := getattr(state.opt_state, "scale", None), Value):
+            raise Error(
+                "train_step(): this step scales its loss, but state.opt_state has no scale. Call this step's init, and "
+                "put another step's opt_state into the new one with _replace(inner_state=...)."
+            )
+        return scale
+
+    def _apply_job(self, call: Call, mesh: Mesh, started: Sequence[bool] = ()) -> Job:
         state, grads = args = call.abstract()[0]
         fixed = {value: layout or REPLICATED for value, layout in zip(values_of(args), call.layouts)}
         job = Job(planning.unscheduled(Graph(values_of(args)), mesh.shape, fixed))
@@ -149,7 +172,7 @@ class TrainStep:
             params.append(Param(leaf.value, stored, Layout.of({**dict(leaf.moments.items), **owners}), on, grad))
         if odd := odd + [f"{path}  is not among the params" for path in given]:
             raise Error(f"apply_gradients(): the gradients do not fit state.params:{listing(odd)}".rstrip())
-        job.result = self._update(job, state, params, call, mesh, None)[0]
+        job.result = self._update(job, state, _with_axes(params, state, started, mesh), call, mesh, None)[0]
         return job
 
     def _update(
@@ -165,6 +188,14 @@ class TrainStep:
 def _by_path(abstract: Tree) -> list[tuple[str, Value]]:
     leaves, structure = tree.flatten(abstract)
     return [(path, leaf) for path, leaf in zip(tree.paths(structure), leaves) if isinstance(leaf, Value)]
+
+
+def _with_axes(params: list[Param], state: TrainState, started: Sequence[bool], mesh: Mesh) -> list[Param]:
+    """Marks the leaves for which the optimizer now reads each rank's own gradient."""
+    paths = [path for path, _ in _by_path(state.params)]
+    terms.check_layouts(state.opt_state, {path: param.moments for path, param in zip(paths, params)}, mesh.shape)
+    axes = terms.axes_by_path([node for node, on in zip(terms.per_rank(state.opt_state), started) if on])
+    return [param._replace(axis=axes.get(path)) for path, param in zip(paths, params)]
 
 
 def train_step(

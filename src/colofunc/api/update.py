@@ -9,6 +9,7 @@ from colofunc.api.call import filled, values_of
 from colofunc.api.function import Function
 from colofunc.api.job import Job
 from colofunc.api.state import TrainState
+from colofunc.api.terms import terms_of
 from colofunc.compiler.tracing import as_values, new_tracer, recording
 from colofunc.core import tree
 from colofunc.core.errors import Error, describe, listing
@@ -28,6 +29,9 @@ class Param(NamedTuple):
     moments: Layout  # in which the optimizer works on it
     trained: bool
     gradient: Value | None
+    scale: Value | None = None  # a factor in the gradient, to be taken out
+    changed: Value | None = None  # what the function left in the tensor, if it wrote to it
+    axis: str | None = None  # along which the optimizer reads the gradient's terms
 
 
 def append_update(
@@ -38,21 +42,36 @@ def append_update(
     with recording(tracer := new_tracer(problem.graph, device), "update"):
         step, opt_state = tracer.tensor(state.step), values_of(state.opt_state)
         tracer.key = random.fold(random.fold(tracer.tensor(state.seed), step), torch.tensor(-1))
-        weights = [tracer.tensor(job.lay(param.value, param.moments)) for param in params]
-        grads = [
-            tracer.tensor(job.lay(param.gradient, param.moments)).to(x.dtype) if param.gradient else torch.zeros_like(x)
-            for param, x in zip(params, weights)
-        ]
+        weights = [tracer.tensor(job.lay(param.changed or param.value, param.moments)) for param in params]
+
+        def gradient(param: Param, x: Tensor, axis: str | None = None) -> Tensor:
+            if axis:
+                grad = terms_of(job, param.gradient or tracer.value(torch.zeros_like(x)), param.moments, axis)
+            elif param.gradient:
+                grad = tracer.tensor(job.lay(param.gradient, param.moments))
+            else:
+                return torch.zeros_like(x)
+            return grad.to(x.dtype) / tracer.tensor(param.scale) if param.scale else grad.to(x.dtype)
+
+        def untrained(param: Param) -> Value:
+            """A step that overflowed keeps none of its statistics either."""
+            if not param.changed or not param.scale:
+                return param.changed or param.value
+            before, after = (tracer.tensor(job.lay(value, param.stored)) for value in (param.value, param.changed))
+            return tracer.value(torch.where(new_opt_state.skipped, before, after))
+
+        grads = list(map(gradient, params, weights))
+        read = [gradient(p, x, p.axis) if p.axis else grad for p, x, grad in zip(params, weights, grads)]
 
         def shown(tensors: Sequence[Tensor]) -> Tree:
             """The optimizer sees None for each leaf that is not trained."""
             return filled(state.params, [x if p.trained else None for x, p in zip(tensors, params)], statics=False)
 
         given = filled(state.opt_state, [tracer.tensor(value) for value in opt_state])
-        found, new_opt_state = _stepped(optimizer, shown(grads), given, shown(weights))
+        found, new_opt_state = _stepped(optimizer, shown(read), given, shown(weights))
         updates = [next(found) if param.trained else None for param in params]
         new = [
-            param.value if update is None else tracer.value((x + update).to(x.dtype))
+            untrained(param) if update is None else tracer.value((x + update).to(x.dtype))
             for param, x, update in zip(params, weights, updates)
         ]
         extra = {}

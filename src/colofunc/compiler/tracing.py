@@ -42,9 +42,10 @@ class Argument:
 
 @dataclass(frozen=True)
 class Traced:
-    graph: Graph  # its inputs are the arguments' tensors, the seed and the step
+    graph: Graph  # its inputs are the arguments' tensors, the seed, the step, and the scale if there is one
     arguments: list[Argument]
     result: tree.Tree  # with a Value for each tensor
+    scale: Value | None = None  # a factor in all the gradients
 
 
 def new_tracer(graph: Graph, device: torch.device) -> Tracer:
@@ -88,6 +89,7 @@ def trace(
     *,
     seeded: bool,
     objective: Callable[[Any], Any] | None = None,
+    scaled: bool = False,
     role: Role = "forward",
 ) -> Traced:
     """Traces `fn` on arguments with a Value for each tensor. `objective(result)` is differentiated by the first one."""
@@ -116,12 +118,14 @@ def trace(
         changed = [None if (now := tracer.value(tensor)) is used else now for *_, used, tensor in found]
 
     gradients: dict[int, Value] = {}
+    scale = add_input(graph, Abstract((), torch.float32)) if scaled else None
     if objective:
         loss = _checked(objective(result))
         wanted = [tensor for *_, tensor in found if tensor.requires_grad and tensor.is_leaf]
         with tracer.tracing("backward"):
             if loss.requires_grad and wanted:
-                grads = torch.autograd.grad(loss, wanted, torch.ones((), dtype=loss.dtype), allow_unused=True)
+                first = tracer.tensor(scale).to(loss.dtype) if scale else torch.ones((), dtype=loss.dtype)
+                grads = torch.autograd.grad(loss, wanted, first, allow_unused=True)
                 gradients = {id(x): tracer.value(grad) for x, grad in zip(wanted, grads) if grad is not None}
     arguments = [Argument(*item[:4], now, gradients.get(id(item[4]))) for item, now in zip(found, changed)]
     if both := [argument.path for argument in arguments if argument.changed and argument.gradient]:
@@ -131,7 +135,7 @@ def trace(
     outputs += [
         value for argument in arguments for value in (argument.used, argument.changed, argument.gradient) if value
     ]
-    return Traced(graph.pruned(outputs), arguments, values)
+    return Traced(graph.pruned(outputs), arguments, values, scale)
 
 
 def _checked(loss: Any) -> Tensor:

@@ -248,3 +248,6 @@ def revived(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_dead_tensor_wrapper(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+scaled_mm: Any = torch._scaled_mm

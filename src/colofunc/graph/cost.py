@@ -11,7 +11,7 @@ PER_BYTE_SENT = 20
 def flops(node: Node) -> int:
     """Of the ops that do far more arithmetic than they touch memory; 0 for the others."""
     name, out = name_of(node.op), node.outputs[0]
-    if name in ("mm", "bmm", "colofunc::routed_mm"):
+    if name in ("mm", "bmm", "colofunc::routed_mm", "colofunc::scaled_mm"):
         return 2 * out.numel * node.inputs[0].shape[-1]
     if name == "colofunc::routed_outer":
         return 2 * node.inputs[0].numel * out.shape[-1]

@@ -138,3 +138,8 @@ UNSUMMED = (
 # The same value, in the layout that the plan fixes for it,
 PLACE = Primitive("place", identity, view=True)
 CONSTRAIN = Primitive("constrain", identity, view=True)  # or that a P gives it
+
+# (x, axis, dims): the same value, split over the axis on the most even of `dims`, or with none whole on it.
+DEAL = Primitive("deal", identity, view=True)
+# (x, axis, its size): the terms of a pending sum, along a new first dim. Each rank has its own, so nothing moves.
+TERMS = Primitive("terms", lambda x, *_: x[None], view=True, per_rank=True)

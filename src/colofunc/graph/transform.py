@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED, Layout
@@ -67,6 +67,19 @@ class Plan:
         self.time.append(axis)
 
 
+class Scaling(Protocol):
+    """A factor on the backward pass, by which the runner then divides the gradients."""
+
+    def attempts(self) -> Sequence[float]:
+        """For a runner with no state: the factors to try, until the gradients fit."""
+
+    def fits(self, grads: Any) -> Any:
+        """Whether they are finite, as a 0-d bool."""
+
+    def around(self, optimizer: Any) -> Any:
+        """The optimizer for a step. Its state has the step's factor as `scale`, and its verdict as `skipped`."""
+
+
 class Transform:
     """A function wrapper, and a pass for any of the compiler's phases. Each is optional."""
 
@@ -79,6 +92,10 @@ class Transform:
     def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """The function to call or trace in the place of `fn`."""
         return fn
+
+    def scaling(self) -> Scaling | None:
+        """What multiplies the backward pass."""
+        return None
 
     def layout(self, plan: Plan) -> None:
         """Sets the `axes` of leaves, and adds microbatch axes."""
@@ -96,3 +113,7 @@ class Transform:
 
 def in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
     return tuple(sorted(transforms, key=lambda transform: transform.order()))
+
+
+def scaling_of(transforms: Sequence[Transform]) -> Scaling | None:
+    return next(filter(None, (transform.scaling() for transform in transforms)), None)

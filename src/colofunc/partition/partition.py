@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from colofunc.core.layout import REPLICATED, Layout, Owned, Partial, Split, holders, owned
 from colofunc.graph import ops
 from colofunc.graph.ir import Graph, Node, Origin, Value
+from colofunc.partition.narrow import narrow_gathers
 from colofunc.partition.propagate import Problem, Propagation
 from colofunc.partition.route import RESHARD, Space, route, traffic
 
@@ -26,7 +27,7 @@ def partition(problem: Problem) -> Partitioned:
     for choice in found.choices:
         node, count = choice.node, len(choice.node.inputs)
         inputs = [copies.laid(new[x], layout, node.origin) for x, layout in zip(found.inputs(node), choice.layouts)]
-        if node.op in (ops.PLACE, ops.CONSTRAIN):
+        if node.op in (ops.PLACE, ops.CONSTRAIN, ops.DEAL):
             new[node.outputs[0]] = inputs[0]
             continue
         rewired = node.rewired(inputs, choice.layouts[count:])
@@ -35,7 +36,7 @@ def partition(problem: Problem) -> Partitioned:
         new.update(zip(node.outputs, rewired.outputs))
     outputs = [new[found.final(value)] for value in source.outputs]
     outputs = [copies.laid(value, _settled(value, space), Origin("update")) for value in outputs]
-    return Partitioned(graph.pruned(outputs), space, found.fallbacks)
+    return Partitioned(narrow_gathers(graph.pruned(outputs)), space, found.fallbacks)
 
 
 def _settled(value: Value, space: Space) -> Layout:

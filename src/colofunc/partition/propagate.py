@@ -4,9 +4,10 @@ One pass forward follows the layouts of the inputs. One pass backward then split
 readers all want a piece, so that no rank makes a whole tensor only to slice it.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from colofunc.core.spec import axes_of, layout_of
 from colofunc.graph import decompose, ops
 from colofunc.graph.ir import Graph, Node, Value, name_of, named_arguments, replace_values
 from colofunc.graph.trace import Tracer
+from colofunc.partition.pending import linear_inputs, never_reduced, until_widened
 from colofunc.partition.route import Space
 from colofunc.partition.rule import Rule, dims_of
 from colofunc.partition.rules import attention, has_rule, rule_for
@@ -64,6 +66,8 @@ class Propagation:
         self._trained = set(problem.graph.pruned(backward).nodes)  # what gradients need
         self._fed = set(problem.batch)
         self._batch_axes = {axis for value in problem.batch for axis in problem.fixed[value]}
+        self._widening = until_widened(problem.graph, problem.batch)
+        self._unreduced = self._widening | never_reduced(problem.graph, problem.fixed)
         for node in problem.graph.nodes:
             self._visit(node, problem.stages.get(node))
         self._sink_splits()
@@ -81,8 +85,10 @@ class Propagation:
         have = [self.layouts[value] for value in inputs]
         if node.op is ops.CONSTRAIN:
             rule = self._constraint(node, have[0])
-        if fixed := node.op is ops.PLACE and node.outputs[0] in self.problem.fixed:
-            layouts = [self.problem.fixed[node.outputs[0]]] * 2
+        elif rule and node in self._unreduced:
+            rule = replace(rule, linear=rule.linear or linear_inputs(node))
+        if fixed := node.op is ops.DEAL or (node.op is ops.PLACE and node.outputs[0] in self.problem.fixed):
+            layouts = [self._dealt(node, have[0]) if node.op is ops.DEAL else self.problem.fixed[node.outputs[0]]] * 2
         else:
             owner = REPLICATED if stage is None else self.problem.owners[stage]
             layouts, gathered = self._choose(node, rule, have, owner)
@@ -165,6 +171,12 @@ class Propagation:
         given = {axis: asked[axis] for axis in self.space.sizes if axis not in free} | kept
         return Rule([dims], [dims], given={axis: [placement] * 2 for axis, placement in given.items()})
 
+    def _dealt(self, node: Node, have: Layout) -> Layout:
+        (x, axis, dims), sizes = node.args, self.space.sizes
+        rest = have.without(axis)
+        options = [rest.divided(x.shape, dim, axis, sizes) for dim in dims if axis in sizes]
+        return min(options, key=lambda option: math.prod(option.local_shape(x.shape, sizes, {})), default=rest)
+
     def _choose(self, node: Node, rule: Rule | None, have: list[Layout], owner: Layout) -> tuple[list[Layout], bool]:
         """The layouts of the operands, and whether a split input had to be gathered."""
         layouts, gathered = [REPLICATED] * (len(have) + len(node.outputs)), False
@@ -217,10 +229,10 @@ class Propagation:
             if len(group) < len(found) and any(getattr(p, "ranks", None) for p in found):
                 continue
             if axis in self.space.time:
-                # Accumulating at once is cheapest, unless a gradient must first reach its reduce-scatter.
+                # Accumulating at once is cheapest, unless a gradient must first reach its reduce-scatter, or its cast.
                 stages = {self._stages.get(value) for value in self.inputs(node)}
                 wanted = self.space.scattered_early and node.origin.role == "backward" and len(stages) == 1
-                possible = bool(wanted) and len(pending) == len(found)
+                possible = bool(wanted or (node in self._widening and len(stages) == 1)) and len(pending) == len(found)
             elif pending:
                 possible = None not in terms or all(node.inputs[index].numel == 1 for index in group)
                 possible |= node.outputs[0] in self._terms and self._readers[node.outputs[0]] == 1

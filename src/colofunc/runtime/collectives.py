@@ -6,6 +6,7 @@ import torch
 
 from colofunc.core.layout import Cut
 from colofunc.core.program import Part, Start
+from colofunc.runtime.bits import AsBits
 from colofunc.runtime.narrow import Narrow, box_for, packed, unpack
 from colofunc.runtime.transport import Transport
 
@@ -46,14 +47,14 @@ def start(
         wait = _exchange(transport, list(zip(sent, tensors)), list(zip(parts, results)))
     else:
         targets = _by_rank([part.gather for part in parts], results)
-        own = targets[transport.index]
+        own, mover = targets[transport.index], AsBits(transport) if parts[0].dtype == torch.bool else carrier
         if call.kind == "all_gather":
-            tensors = [x.reshape(place.shape) for x, place in zip(tensors, own)]
-            wait = carrier.all_gather(list(map(_apart, tensors, own)) if into else tensors, targets)
+            tensors = [x.to(place.dtype).reshape(place.shape) for x, place in zip(tensors, own)]
+            wait = mover.all_gather(list(map(_apart, tensors, own)) if into else tensors, targets)
         else:
             pieces = _by_rank([part.scatter for part in parts], tensors)
             pieces[transport.index] = [x.reshape(place.shape) for x, place in zip(pieces[transport.index], own)]
-            wait = carrier.all_to_all(pieces, targets)
+            wait = mover.all_to_all(pieces, targets)
 
     def finish() -> Sequence[Tensor]:
         wait()

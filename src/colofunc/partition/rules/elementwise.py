@@ -9,7 +9,7 @@ from colofunc.partition.rule import Call, Piece, Rule, broadcast, dims_of, rule_
 
 
 @rule_of("""
-    colofunc::cast colofunc::dense colofunc::full_like colofunc::place colofunc::constrain
+    colofunc::cast colofunc::dense colofunc::full_like colofunc::place colofunc::constrain colofunc::deal
     colofunc::ppermute colofunc::adamw colofunc::fold
     masked_fill floor_divide rsub hardswish hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward
     leaky_relu_backward softplus_backward mish_backward hardshrink_backward softshrink_backward complex polar
@@ -62,3 +62,9 @@ def _microbatch(node: Node) -> Rule:
     chunk, whole = sorted((x.shape[0], out.shape[0]))
     rows = Split(0, whole // chunk, chunk)
     return Rule([dims], [dims], given={axis: (rows, own) if node.op is microbatch.ENTER else (own, rows)})
+
+
+@rule_of("colofunc::terms")
+def _terms(node: Node) -> Rule:
+    x, axis, count = node.args
+    return Rule([dims_of(x)], [[None, *dims_of(x)]], given={axis: (Partial(), Split(0, count, 1))})

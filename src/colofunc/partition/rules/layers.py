@@ -12,6 +12,7 @@ Tensor = torch.Tensor
 
 rule_of("mm")(lambda node: Rule(["mk", "kn"], ["mn"]))
 rule_of("bmm")(lambda node: Rule(["bmk", "bkn"], ["bmn"]))
+rule_of("colofunc::scaled_mm")(lambda node: Rule(["mk", "kn", ["m", None], [None, "n"]], ["mn"]))
 
 
 @rule_of("convolution convolution_backward")

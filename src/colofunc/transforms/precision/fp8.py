@@ -1,0 +1,74 @@
+"""Linear layers in fp8.
+
+Each row of the left operand and each column of the right one has its own scale. No scale so spans samples, and the
+numbers do not depend on the mesh or on the microbatches. A weight's gradient is a sum over samples, which such
+scales cannot be taken out of, so it stays in bfloat16.
+"""
+
+from typing import Any
+
+import torch
+
+from colofunc.core import compat
+from colofunc.graph import scaled, trace
+
+Tensor = torch.Tensor
+
+FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2
+_NEGLIGIBLE = 1e-30  # a smaller amax counts as 1, as 0 does: the scale would overflow
+
+
+def quantized(x: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`x` scaled to fill the format along `dim`, and the factor that undoes the scale."""
+    amax = x.abs().amax(dim, keepdim=True).float()
+    scale = torch.finfo(dtype).max / torch.where(amax < _NEGLIGIBLE, 1.0, amax)
+    return (x * scale).to(dtype), scale.reciprocal()
+
+
+class _Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        (a, rows), (b, columns) = quantized(left, 1, dtype), quantized(right, 0, FORWARD)
+        if compat.vmap_levels(left) or compat.vmap_levels(right):
+            return scaled.emulated(a, b, rows, columns)
+        if tracer := trace.active():
+            return tracer.apply(scaled.SCALED_MM, a, b, rows, columns, out=left.new_empty(len(a), b.shape[1]))
+        return scaled.SCALED_MM.kernel(a, b, rows, columns)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.save_for_forward(*inputs[:2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (left, right), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _Product.apply(grad, right.T, BACKWARD) if wanted[0] else None,
+            left.T @ grad if wanted[1] else None,
+            None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        left, right = ctx.saved_tensors
+        return tangents[0] @ right + left @ tangents[1]
+
+
+def layer(name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of an op that multiplies rows by one matrix. None for any other."""
+    if name == "linear":
+        named = dict(zip(("input", "weight", "bias"), args)) | kwargs
+        x, matrix, bias = named["input"], named["weight"].t(), named.get("bias")
+    elif name in ("matmul", "__matmul__", "linalg_matmul", "mm") and not kwargs and len(args) == 2:
+        x, matrix, bias = *args, None
+    elif name == "addmm" and not kwargs and len(args) == 3:
+        bias, x, matrix = args
+    else:
+        return None
+    if matrix.dim() != 2 or x.shape[-1:] != matrix.shape[:1] or not x.numel() or x.dtype != torch.bfloat16:
+        return None
+    product = _Product.apply(x.reshape(-1, len(matrix)), matrix, FORWARD).view(*x.shape[:-1], matrix.shape[1])
+    return product if bias is None else product + bias
