@@ -163,7 +163,7 @@ def test_compressed_steps_send_thirty_times_fewer_bytes(sizes, transforms, clip)
     def loss(params, batch):
         return gpt_loss({**params, "position": params["position"][:5]}, batch)
 
-    params, programs = gpt_params(1, 4, 32, 512, length=128, dtype=torch.float32, device="meta"), []
+    params, programs = gpt_params(1, 4, 32, 512, length=8, dtype=torch.float32, device="meta"), []
     for started in (False, True):
         optimizer = optim.chain(*[optim.clip_by_global_norm(1.0)] * clip, onebit())
         step = cf.train_step(stack(loss, dp, *transforms), optimizer)

@@ -35,8 +35,15 @@ _BOUND: dict[Op, tuple[Kernel, Kernel | None]] = {
 _SCATTERS = ("index_put", "index_copy", "scatter", "scatter_add", "masked_fill")
 
 
+def _product_through_float32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The rounding of a float16 matmul. Most CPUs have no kernel for one, and torch's loop is 20 times slower."""
+    return (left.float() @ right.float()).half()
+
+
 @functools.cache
-def kernels_of(op: Op) -> tuple[Kernel, Kernel | None]:
+def kernels_of(op: Op, cpu_half: bool = False) -> tuple[Kernel, Kernel | None]:
+    if cpu_half and op in (aten.mm.default, aten.bmm.default):
+        return _product_through_float32, None
     if op in _BOUND:
         return _BOUND[op]
     if isinstance(op, Primitive):

@@ -123,7 +123,8 @@ class Lowering(Emitter):
             # It is still one task, and an optimizer's step still joins its bucket, so that all ranks order alike.
             return self._fill(tuple(inputs), node.outputs, outputs)
 
-        (call, in_place), args = kernels_of(node.op), node.args
+        cpu_half = self.device.type == "cpu" and outputs[0].dtype == torch.float16
+        (call, in_place), args = kernels_of(node.op, cpu_half), node.args
         if node.local and (local := node.local(node, Piece(self.sizes, at))):
             args = local[1]
             if local[0] is not getattr(node.op, "kernel", node.op):
