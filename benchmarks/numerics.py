@@ -82,7 +82,7 @@ def _tokens(data: Path | None) -> torch.Tensor:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.numerics", description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FILE", help="plain text (default: Python's own help topics)")
-    parser.add_argument("--steps", type=int, default=600, help="of each run (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=300, help="of each run (default: %(default)s)")
     options = parser.parse_args(argv)
     if options.steps < 10:
         parser.error("--steps must be 10 at least")
