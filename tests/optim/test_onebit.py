@@ -142,14 +142,18 @@ def test_the_count_is_read_only_at_the_start_and_at_the_switch():
     assert reads == [0, 3]
 
 
-def test_a_new_step_resumes_from_any_state():
+def test_a_checkpoint_resumes_before_and_after_the_switch(tmp_path):
     def work(mesh):
-        state = cf.train_step(dp(mlp_loss), onebit(), mesh=mesh).init(mlp_params(), BATCHES[0])
-        for batch in BATCHES:
-            state, _ = cf.train_step(dp(mlp_loss), onebit(), mesh=mesh)(state, batch)
+        for number, batch in enumerate(BATCHES):
+            step = cf.train_step(dp(mlp_loss), onebit(), mesh=mesh)
+            state = step.init(mlp_params(), batch)
+            state, _ = step(cf.checkpoint.load(tmp_path / str(number), like=state) if number else state, batch)
+            cf.checkpoint.save(tmp_path / str(number + 1), state)
         return cf.unshard(state.params)
 
-    assert_close(simulate({"dp": 2}, work, alike=True)[0], paper(mlp_loss, mlp_params(), BATCHES, 2))
+    assert_close(simulate({"dp": 2}, work)[0], paper(mlp_loss, mlp_params(), BATCHES, 2))
+    with pytest.raises(cf.Error, match="errors of 2 ranks, but 'dp' has 1"):
+        cf.train_step(dp(mlp_loss), onebit())(cf.checkpoint.load(tmp_path / "3"), BATCHES[0])
 
 
 @pytest.mark.parametrize(

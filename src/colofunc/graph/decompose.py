@@ -115,6 +115,15 @@ _defines("stack")(lambda out, tensors, dim: torch.cat([x.unsqueeze(dim) for x in
 _defines("bmm")(routed.product)
 
 
+@_defines("mm")
+def _product(out: Tensor, self: Tensor, mat2: Tensor, **options: Any) -> Any:
+    """Under mixed precision, an `autograd.Function`'s own backward meets a narrow gradient and a wide saved tensor."""
+    if self.dtype == mat2.dtype or trace.current().role != "backward" or options:
+        return NotImplemented
+    narrow = min(self.dtype, mat2.dtype, key=lambda dtype: dtype.itemsize)
+    return self.to(narrow) @ mat2.to(narrow)
+
+
 @_defines("cat")
 def _cat(out: Tensor, tensors: list[Tensor], dim: int) -> Any:
     kept = [x for x in tensors if x.numel()]

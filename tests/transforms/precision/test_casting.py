@@ -240,16 +240,26 @@ def test_very_negative_masks_stay_finite(runner):
 
 class Product(torch.autograd.Function):
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx, x, w):
         ctx.save_for_backward(x, w)
         return x @ w
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx, grad):
         x, w = ctx.saved_tensors
         return grad @ w.T, x.T @ grad
+
+
+def test_a_function_written_for_autocast_works_eagerly():
+    class Decorated(torch.autograd.Function):
+        forward = staticmethod(torch.amp.custom_fwd(Product.forward, device_type="cpu"))
+        backward = staticmethod(torch.amp.custom_bwd(Product.backward, device_type="cpu"))
+
+    w, x = normal(4, 4).float(), normal(3, 4).float()
+    found, expected = (
+        torch_value_and_grad(bf16(lambda w, x, fn=fn: fn(x, w).sin().sum()), w, x) for fn in (Decorated.apply, torch.mm)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("name", ["encoder", "lstm", "conv", "cond", "function"])

@@ -77,6 +77,18 @@ def test_no_scale_depends_on_the_split_of_the_features():
     assert_within_bfloat16(found, rounded(x.bfloat16(), 1, E4M3) @ rounded(w.bfloat16(), 0, E4M3), steps=2)
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_around_and_inside_shard_map(inside):
+    def total(w, x):
+        return (x @ w).sum()
+
+    mapped = cf.shard_map(in_specs=(P(), P("dp")), out_specs=P())
+    transforms, args = [fp8, mapped][:: 1 if inside else -1], (torch.ones(3, 2), torch.arange(12.0).view(4, 3))
+    loss = stack(lambda w, x: cf.psum(total(w, x), "dp"), *transforms)
+    found = simulate({"dp": 2}, lambda mesh: cf.unshard(cf.grad(loss, mesh=mesh)(*args)))[0]
+    assert torch.equal(found, torch.func.grad(total)(*args))
+
+
 def test_vmap_and_jvp():
     w, layer = PARAMS[0]["up"], fp8(lambda w, x: x @ w)
     mapped = torch.func.vmap(layer, (None, 0))

@@ -70,5 +70,7 @@ def layer(name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
         return None
     if matrix.dim() != 2 or x.shape[-1:] != matrix.shape[:1] or not x.numel() or x.dtype != torch.bfloat16:
         return None
-    product = _Product.apply(x.reshape(-1, len(matrix)), matrix, FORWARD).view(*x.shape[:-1], matrix.shape[1])
+    # A `shard_map` around this must see one op take both, to sum the matrix's gradient over its ranks.
+    operands = torch.atleast_2d(x.reshape(-1, len(matrix)), matrix)
+    product = _Product.apply(*operands, FORWARD).view(*x.shape[:-1], matrix.shape[1])
     return product if bias is None else product + bias
