@@ -72,7 +72,6 @@ class Clock:
 
     def started(self, opt_state: Tree) -> tuple[bool, ...]:
         nodes = per_rank(opt_state) if self._needed else []
-        self._needed = bool(nodes)
         if len(nodes) != len(self._known):
             self._known = [(torch.empty(0), 0, False)] * len(nodes)
         for index, (node, (count, most, started)) in enumerate(zip(nodes, self._known)):
@@ -83,6 +82,7 @@ class Clock:
 
     def tick(self, opt_state: Tree) -> None:
         """Follows a step to the state that it gave."""
-        if self._known:
+        self._needed = bool(self._known)  # most optimizers' states need never be searched again
+        if self._needed:
             pairs = zip(per_rank(opt_state), self._known)
             self._known = [(node.count, most + 1, started) for node, (_, most, started) in pairs]
