@@ -1,18 +1,16 @@
 """Outside a runner, `remat` must change nothing but the memory. The oracle is the same code without it."""
 
-import weakref
-
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_close, normal, torch_value_and_grad
+from peak import Peak
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import colofunc as cf
 from colofunc import P
-from colofunc.core import compat
 
 W, X = normal(3, 3), normal(2, 3)
 
@@ -279,20 +277,6 @@ def test_traced_under_a_gradient_inside_the_loss(model):
     assert_close(cf.value_and_grad(loss(cf.remat))(W, X, seed=0), cf.value_and_grad(loss(lambda fn: fn))(W, X, seed=0))
     if model is not custom:
         assert_close(cf.value_and_grad(loss(cf.remat))(W, X), torch_value_and_grad(loss(lambda fn: fn), W, X))
-
-
-class Peak(compat.TorchDispatchMode):
-    """The most bytes that the tensors made in the block held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.bytes = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.live.update(x.untyped_storage() for x in [result] if isinstance(x, torch.Tensor))
-        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
-        return result
 
 
 WAYS = {

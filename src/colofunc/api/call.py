@@ -108,7 +108,8 @@ class Call:
         if meta := [path for path, leaf in zip(self.paths(), self.leaves) if isinstance(leaf, Tensor) and leaf.is_meta]:
             raise Error(
                 f"{caller}: these tensors are on the meta device, and have no values:{listing(meta)}"
-                "To make a large model in pieces, give init a function of no arguments that builds the params."
+                "Put values in their place. step.init makes them for the leaves that cf.from_module returns, if those "
+                "are passed unchanged, and also takes a function of no arguments that builds the params."
             )
 
     def check_concrete(self, caller: str) -> None:

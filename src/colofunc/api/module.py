@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from colofunc.api import hollow
+from colofunc.api.building import trace_builder
 from colofunc.api.function import Function
-from colofunc.core import compat, tree
+from colofunc.core import tree
 from colofunc.core.errors import Error, listing
+from colofunc.core.mesh import Mesh
 from colofunc.graph import trace
 
 Tensor = torch.Tensor
@@ -27,6 +30,7 @@ def from_module(
     `params` is flat, by `state_dict` name, with a tied weight once, and shares the module's memory. `apply` keeps the
     mode that `training` gives (by default each submodule's mode now), and stops the gradient of buffers and frozen
     parameters. `wrap` maps globs to transforms for the outermost submodules that match: `{"layers.*": cf.remat}`.
+    Of a module on the meta device, `step.init(params, batch)` makes each rank's pieces by the module's initialisers.
     """
     if not isinstance(module, torch.nn.Module):
         raise Error(f"from_module(): expected an nn.Module, not a {type(module).__name__}.")
@@ -35,6 +39,8 @@ def from_module(
     names = {name: first.setdefault(id(x), name) for name, x in state.items()}
     names = {name: names[name] for name in _one_for_each_slot(module, names)}
     params = {name: state[name].detach() for name in first.values()}
+    for name in [name for name, x in params.items() if x.is_meta]:
+        hollow.Source(module, name).mark(params[name])
     frozen = {name for name in params if not state[name].requires_grad}
     modes = {part: part.training if training is None else training for part in module.modules()}
     wrappers = _wrappers(module, wrap or {})
@@ -46,7 +52,7 @@ def from_module(
             raise Error(f"apply(): these names are in only one of the params and the module:{listing(odd)}".rstrip())
         weights = {name: params[name].detach() if name in frozen else params[name] for name in expected}
         if tracer := trace.active():
-            tracer.cleanup.callback(_restorer(modes))
+            tracer.cleanup.callback(hollow.restorer(modes))
         with contextlib.ExitStack() as stack:
             for part, mode in modes.items():
                 stack.enter_context(_set(part, "training", mode))
@@ -55,6 +61,7 @@ def from_module(
             for part, wrapper in wrappers.items():
                 stack.enter_context(_set(part, "forward", wrapper(part.forward)))
             tied = {name: weights[source] for name, source in names.items()} | rebuilt
+            stack.enter_context(_naming_meta(module, tied))
             result = torch.func.functional_call(module, tied, args, kwargs, tie_weights=False)
         for name in buffers:
             if tied[name] is not weights[name]:  # the module assigned to it, as in `self.mean = 0.9 * self.mean + ...`
@@ -92,34 +99,35 @@ def _write_back(name: str, buffer: Tensor, new: Any) -> None:
     buffer.copy_(new.detach())
 
 
-def _restorer(parts: Iterable[torch.nn.Module]) -> Callable[[], None]:
-    """What a module caches on itself while it is traced holds no data, and must not outlive the trace."""
-    saved = [(table, dict(table)) for part in parts for table in (vars(part), part._buffers)]
-
-    def restore() -> None:
-        for table, before in saved:
-            table.clear()
-            table.update(before)
-
-    return restore
-
-
 def _rebuilt_buffers(module: torch.nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The buffers that no checkpoint holds (rotary frequencies), for a Hugging Face model made on the meta device."""
-    found, parts = {}, dict(module.named_modules())
-    for name, buffer in module.named_buffers(remove_duplicate=False):
-        path = name.split(".")
-        owners = [parts.get(".".join(path[:depth])) for depth in reversed(range(len(path)))]
-        initialize = next((each._init_weights for each in owners if hasattr(each, "_init_weights")), None)  # type: ignore[union-attr]
-        if not buffer.is_meta or name in state or not callable(initialize) or owners[0] is None:
-            continue
-        if all(x.is_meta for x in owners[0].state_dict().values()):  # or else it would overwrite real weights
-            blank = torch.zeros_like(buffer, device="cpu")
-            with _set(owners[0], "_buffers", {**owners[0]._buffers, path[-1]: blank}), torch.device("cpu"):
-                initialize(owners[0])
-            if compat.was_written(blank):
-                found[name] = blank
-    return found
+    """The buffers that no checkpoint holds (rotary frequencies), for a module made on the meta device."""
+    names = [name for name, x in module.named_buffers(remove_duplicate=False) if x.is_meta and name not in state]
+    if not names or trace.active():
+        return {}
+    with torch.device(cpu := torch.device("cpu")):
+        traced = trace_builder(lambda: hollow.initial(module, _one_for_each_slot(module, names)), Mesh(cpu))
+        graph = traced.graph.pruned(list(traced.result.values()))
+        return dict(zip(traced.result, trace.interpret(graph, [torch.tensor(0), torch.tensor(-1)], cpu)))
+
+
+@contextlib.contextmanager
+def _naming_meta(module: torch.nn.Module, given: Mapping[str, Tensor]) -> Iterator[None]:
+    """Says which tensors a failure to compute with the meta device is about."""
+    try:
+        yield
+    except (Error, RuntimeError) as error:
+        held = {
+            f"{path}.{key}".lstrip("."): x
+            for path, part in module.named_modules()
+            for key, x in (vars(part) | part._buffers).items()
+        }
+        left = [name for name, x in held.items() if isinstance(x, Tensor) and x.is_meta and name not in given]
+        if not left or "meta" not in str(error):
+            raise
+        raise Error(
+            f"apply(): the module has these tensors on the meta device, and not in params:{listing(left)}Assign real "
+            "ones before from_module, or register each as a buffer and set it in a reset_parameters() method."
+        ) from error
 
 
 def _hugging_face_settings(part: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:

@@ -1,19 +1,21 @@
 """The state of training, and the job that makes the first one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from colofunc.api.building import trace_hollow
 from colofunc.api.call import Call, filled, values_of
 from colofunc.api.job import Job
 from colofunc.compiler import planning
-from colofunc.compiler.tracing import Traced, add_input, as_values, new_tracer, recording, trace
+from colofunc.compiler.tracing import Traced, add_input, as_values, new_tracer, recording
 from colofunc.core.errors import Error
-from colofunc.core.layout import REPLICATED
+from colofunc.core.layout import REPLICATED, Layout
 from colofunc.core.mesh import Mesh
 from colofunc.core.tree import Tree
-from colofunc.graph.ir import Graph, Value
+from colofunc.graph.builder import Builder
+from colofunc.graph.ir import Graph, Origin, Value
 from colofunc.graph.transform import Leaf
 
 
@@ -37,36 +39,28 @@ def checked(state: Any) -> TrainState:
     return state
 
 
-def run_builder(builder: Tree | Callable[[], Tree], seed: int, mesh: Mesh) -> tuple[Traced | None, Tree]:
-    """A trace of the builder, so that each rank makes only its own pieces; or its result, if it needs real data."""
-    if not callable(builder) or isinstance(builder, torch.nn.Module):
-        return None, builder
-    try:
-        return trace(builder, (), {}, mesh, seeded=True, role="update"), None
-    except Exception:  # it has its own generator, reads a file or looks at values; any real fault is raised again below
-        with torch.random.fork_rng(devices=[mesh.device] if mesh.device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            return None, builder()
-
-
 def first_state(
     optimizer: Any, call: Call, builder: Traced | None, leaves: Sequence[Leaf], trained: Sequence[bool], mesh: Mesh
 ) -> Job:
     """Lays out the params, which are the builder's result or else the call's first argument, as `leaves` says."""
-    graph = Graph([], dict(builder.graph.constants), list(builder.graph.nodes)) if builder else Graph()
+    made = builder or trace_hollow(call.tensors[: len(leaves)], [leaf.path for leaf in leaves], mesh)
+    graph = Graph([], dict(made.graph.constants), list(made.graph.nodes)) if made else Graph()
     inputs = [add_input(graph, form) for form in call.forms]
-    seed, _ = keys = builder.graph.inputs if builder else [Value((), torch.int64), Value((), torch.int64)]
+    seed, _ = keys = made.graph.inputs if made else [Value((), torch.int64), Value((), torch.int64)]
     graph.inputs += keys
     fixed = {value: layout or REPLICATED for value, layout in zip(inputs, call.layouts)}
     if builder:
         template, sources = builder.result, values_of(builder.result)
     else:
-        template, sources = call.abstract()[0][0], inputs
+        template, sources = (
+            call.abstract()[0][0],
+            list((dict(enumerate(inputs)) | (made.result if made else {})).values()),
+        )
         # A plain tensor is cut before it moves to the device.
         fixed |= {value: leaf.stored for value, leaf in zip(inputs, leaves) if leaf.given is None}
 
     job = Job(planning.unscheduled(graph, mesh.shape, fixed))
-    params = [job.lay(value, leaf.stored) for value, leaf in zip(sources, leaves)]
+    params = [_own_piece(job, value, leaf.stored) for value, leaf in zip(sources, leaves)]
     with recording(tracer := new_tracer(graph, mesh.device), "update"):
         tracer.sizes = mesh.shape
         shown = [
@@ -75,3 +69,13 @@ def first_state(
         opt_state = as_values(tracer, optimizer.init(filled(template, shown, statics=False)))
     job.result = TrainState(filled(template, params), opt_state, tracer.builder.full((), 0, torch.int64), seed)
     return job
+
+
+def _own_piece(job: Job, value: Value, layout: Layout) -> Value:
+    """A leaf that has to be made whole is freed at once, and not kept by its piece, which may be a view of it."""
+    laid = job.lay(value, layout)
+    if value.node is None or not layout.splits():
+        return laid
+    builder = Builder(job.planned.problem.graph)
+    builder.origin = Origin("update")
+    return job.lay(builder.add(torch.ops.aten.clone.default, (laid,), laid.shape, laid.dtype), layout)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from colofunc.api import terms
+from colofunc.api.building import run_builder
 from colofunc.api.call import Call, Static, filled, values_of
 from colofunc.api.function import Function, opened
 from colofunc.api.jit import check_seed, loss_of
 from colofunc.api.job import Job
 from colofunc.api.placed import place_on
 from colofunc.api.runner import Runner
-from colofunc.api.state import TrainState, checked, first_state, run_builder
+from colofunc.api.state import TrainState, checked, first_state
 from colofunc.api.update import Param, append_update
 from colofunc.compiler import planning
 from colofunc.compiler.tracing import Traced, trace, wrapped

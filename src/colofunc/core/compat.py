@@ -184,16 +184,17 @@ attention_backends: Any = torch.nn.attention._cur_sdpa_kernel_backends
 
 @contextlib.contextmanager
 def only_function_modes(modes: list[Any]) -> Iterator[None]:
-    """Replaces the stack of torch function modes, but for the default device's, which must stay at its bottom."""
+    """Replaces the stack of torch function modes. A default device at its bottom must stay there."""
 
     def install(modes: list[Any]) -> None:
-        while (stack := function_modes()) and not isinstance(stack[-1], DeviceContext):
+        for _ in function_modes()[len(fixed) :]:
             torch.overrides._pop_mode()
         for mode in modes:
-            if not isinstance(mode, DeviceContext):
+            if mode not in fixed:
                 torch.overrides._push_mode(mode)
 
     before = function_modes()
+    fixed = [mode for mode in before[:1] if isinstance(mode, DeviceContext)]
     install(modes)
     try:
         yield

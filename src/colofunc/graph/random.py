@@ -11,17 +11,13 @@ import torch
 
 from colofunc.core.errors import Error, user_line
 from colofunc.core.layout import Shape
-from colofunc.graph import trace
+from colofunc.graph import redraw, trace
 from colofunc.graph.ir import Primitive
 
 Tensor = torch.Tensor
 Kind = Literal["uniform", "normal"] | float  # a number is the probability of True
 
 _CPU_BLOCK = 1 << 16  # elements hashed at once, so that the passes over them stay in cache
-
-
-class OwnGenerator(Error):
-    """The function draws from a torch.Generator, whose stream no key can reproduce."""
 
 
 def _signed(number: int, bits: int) -> int:
@@ -115,6 +111,19 @@ def _normal(out: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:
     return noise if isinstance(mean, int | float) and mean == 0 else noise + mean
 
 
+def truncated_normal(like: Tensor, mean: float, std: float, low: float, high: float) -> Tensor:
+    """`nn.init.trunc_normal_`'s distribution, by the inverse of its distribution function."""
+    first, last = (low - mean) / std, (high - mean) / std
+    if first <= -1 and last >= 1:
+        start, end = (math.erf(bound / math.sqrt(2)) for bound in (first, last))
+        noise = (_wide(like) * (end - start) + start).erfinv() * math.sqrt(2)
+    else:  # a narrow part or a tail needs more digits, and has most of them on the left
+        sign = -1 if first > 0 else 1
+        start, end = (math.erfc(-sign * bound / math.sqrt(2)) / 2 for bound in (first, last))
+        noise = torch.special.ndtri(_uniform(like, torch.float64) * (end - start) + start) * sign
+    return (noise * std + mean).clamp(low, high)
+
+
 def _bernoulli(out: Tensor, self: Tensor, p: Any = None, **_: Any) -> Tensor:
     p = self if p is None else p
     return _wide(out) < p if isinstance(p, Tensor) else _sample(out.shape, float(p), torch.bool)
@@ -188,7 +197,7 @@ def definition(name: str) -> Callable[..., Any]:
 
     def keyed(out: Any, /, **named: Any) -> Any:
         if named.get("generator") is not None:
-            raise OwnGenerator(f"{user_line()} draws from a torch.Generator. Drop it: seed= keys random ops.")
+            return redraw.of_op(name, out, named)
         if named.get("dropout_p") == 0 or named.get("training") is False:
             return NotImplemented  # it draws nothing
         named.pop("out", None)

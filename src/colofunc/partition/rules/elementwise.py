@@ -41,7 +41,7 @@ def _full(node: Node) -> Rule:
     )
 
 
-@rule_of("colofunc::draw")
+@rule_of("colofunc::draw colofunc::redraw")
 def _draw(node: Node) -> Rule:
     def local(node: Node, piece: Piece) -> Call:
         out = node.outputs[0]
