@@ -42,7 +42,10 @@ def checked(state: Any) -> TrainState:
 def first_state(
     optimizer: Any, call: Call, builder: Traced | None, leaves: Sequence[Leaf], trained: Sequence[bool], mesh: Mesh
 ) -> Job:
-    """Lays out the params, which are the builder's result or else the call's first argument, as `leaves` says."""
+    """Lays out the params, which are the builder's result or else the call's first argument, as `leaves` says.
+
+    Of that argument, the leaves that stand for a module's on the meta device are made as a builder's are.
+    """
     made = builder or trace_hollow(call.tensors[: len(leaves)], [leaf.path for leaf in leaves], mesh)
     graph = Graph([], dict(made.graph.constants), list(made.graph.nodes)) if made else Graph()
     inputs = [add_input(graph, form) for form in call.forms]
@@ -52,10 +55,8 @@ def first_state(
     if builder:
         template, sources = builder.result, values_of(builder.result)
     else:
-        template, sources = (
-            call.abstract()[0][0],
-            list((dict(enumerate(inputs)) | (made.result if made else {})).values()),
-        )
+        template, traced = call.abstract()[0][0], made.result if made else {}
+        sources = [traced.get(index, value) for index, value in enumerate(inputs)]
         # A plain tensor is cut before it moves to the device.
         fixed |= {value: leaf.stored for value, leaf in zip(inputs, leaves) if leaf.given is None}
 

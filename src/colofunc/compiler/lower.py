@@ -98,7 +98,7 @@ class Lowering(Emitter):
         else:
             results = [*self._compute(node, inputs, at)]
         backward = " in the backward pass" * (node.origin.role == "backward")
-        source = f"{name_of(node.op).removeprefix('colofunc::')}{backward} at {node.origin.source or 'no line'}"
+        source = f"{name_of(node.op).removeprefix('colofunc::')}{backward} at {node.origin.source}".removesuffix(" at ")
         for task in self.tasks[start:]:
             task.pace, task.instruction.source = pace, source
         return results

@@ -35,7 +35,9 @@ Result = TypeVar("Result")
 
 _LINGER_SECONDS = 5  # a finished rank keeps its sockets open this long, for peers that are still reading
 _CAUSE_SECONDS = 0.3  # an error that another rank's failure causes may overtake the news of that failure
-_LOST_PEER = re.compile("Timed out waiting|wait timeout|timeout caused pair closure|(closed|reset) by peer|Broken pipe")
+_LOST_PEER = re.compile(
+    "Timed out waiting|wait timeout|timeout caused pair closure|(closed|reset) by peer|Broken pipe", re.I
+)
 
 
 class RankTraceback(Exception):
@@ -160,7 +162,7 @@ def _main_hidden() -> Iterator[None]:
 
 def _collect(ranks: dict[Connection, Any], folder: Path) -> list[Any]:
     pipes, results = list(ranks), dict[int, Any]()
-    lost: dict[int, tuple[bytes, str]] = {}  # errors that only say that a peer has gone
+    lost: dict[int, tuple[BaseException, str]] = {}  # errors that only say that a peer has gone
     while pending := [pipe for rank, pipe in enumerate(pipes) if rank not in results and rank not in lost]:
         if not (ready := wait(pending, _CAUSE_SECONDS if lost else None)):
             break
@@ -174,13 +176,12 @@ def _collect(ranks: dict[Connection, Any], folder: Path) -> list[Any]:
         for rank, (payload, trace) in reports.items():
             if trace is None:
                 results[rank] = pickle.loads(payload)
-            elif _LOST_PEER.search(str(_rebuild(payload, trace))):
-                lost[rank] = payload, trace
+            elif isinstance(error := _rebuild(payload, trace), RuntimeError) and _LOST_PEER.search(str(error)):
+                lost[rank] = error, trace
             else:
-                _raise(rank, _rebuild(payload, trace), trace)
-    for rank, (payload, trace) in lost.items():
-        error = _rebuild(payload, trace)
-        if results and isinstance(error, RuntimeError):
+                _raise(rank, error, trace)
+    for rank, (error, trace) in lost.items():
+        if results:
             error.add_note(f"Rank {min(results)} had returned by then. Every rank must make the same calls.")
         elif stall := _stall(ranks, folder):
             error = Error(f"launch(): {stall}")
