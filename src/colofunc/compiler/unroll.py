@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from colofunc.compiler.leafwise import Leafwise
 from colofunc.compiler.lower import Lowering
 from colofunc.compiler.planning import Planned
 from colofunc.compiler.task import Pace
@@ -34,7 +35,7 @@ def unroll(graph: Graph, planned: Planned, lowering: Lowering) -> list[Register 
 
 class _Unrolling:
     def __init__(self, graph: Graph, planned: Planned, lowering: Lowering) -> None:
-        self._timing, self._lowering = Timing(graph, planned), lowering
+        self._timing, self._update, self._lowering = Timing(graph, planned), Leafwise(graph), lowering
         self._counts = {axis: planned.problem.space.sizes[axis] for axis in planned.problem.space.time}
         self._carried = {node.inputs[1].node: node.inputs[0] for node in graph.nodes if node.op is microbatch.CARRY}
         self._done: dict[Run, list[Register | None]] = {}
@@ -47,6 +48,9 @@ class _Unrolling:
                 self._step(self._action, sending, here)
         self._action = None
         self._run_all(self._timing.after)
+        for value in self._update.order:
+            if value.node and not self._timing.repeats[value.node]:
+                self._need(self._source(value, {}))
         self.outputs = [self._register(value, self._need(self._source(value, {}))) for value in graph.outputs]
 
     def _step(self, action: Action, sending: bool, here: bool) -> None:
@@ -140,7 +144,7 @@ class _Unrolling:
             return "ahead"
         if node in self._timing.spare:
             return "spare"
-        return "now" if node in self._timing.critical else "later"
+        return "now" if node in self._timing.critical or node in self._update.awaited else "later"
 
 
 def _events(planned: Planned) -> Iterator[tuple[Action, bool]]:

@@ -65,9 +65,10 @@ def _step_in_place(tensors: Sequence[Tensor], *settings: Any) -> list[Tensor]:
     """Takes the `param, mu, nu, grad` of any number of leaves in one list, and gives their new `param, mu, nu`."""
     params, mus, nus, grads = ([x.contiguous() for x in tensors[start::4]] for start in range(4))
     if params[0].device.type not in compat.fused_adamw_devices:
-        for index, leaf in enumerate(zip(params, grads, mus, nus)):
-            update, mus[index], nus[index] = adamw(*leaf, *settings)
-            params[index].add_(update)
+        for param, grad, mu, nu in zip(params, grads, mus, nus):
+            update, *new = adamw(param, grad, mu, nu, *settings)
+            param.add_(update)
+            compat.copy_each([mu, nu], new)
     # CUDA's kernel compares strides, which mean nothing in the empty piece of a rank that has no share.
     elif leaves := [leaf for leaf in zip(params, grads, mus, nus) if leaf[0].numel()]:
         _fused(list(zip(*leaves)), Settings(*settings))
