@@ -1,5 +1,3 @@
-import math
-
 import optree
 import pytest
 import torch
@@ -42,6 +40,8 @@ PAIRS = {
     "adamw with a schedule": (optim.adamw(lambda n: 0.1 * (n + 1)), lambda x: _warming(torch.optim.AdamW(x)), None),
     "mask as a function": _masked(lambda params: optree.tree_map(lambda x: x.dim() > 1, params)),
     "mask as a tree": _masked({"up": True, "bias": False, "down": True}),
+    "mask as globs": _masked({"b*": False, "*": True}),
+    "adam": (optim.adam(0.1), lambda x: torch.optim.Adam(x, 0.1), None),
     "clipped": (optim.chain(optim.clip_by_global_norm(0.3), optim.sgd(0.1)), lambda x: torch.optim.SGD(x, 0.1), 0.3),
     "not clipped": (optim.chain(optim.clip_by_global_norm(99), optim.sgd(0.1)), lambda x: torch.optim.SGD(x, 0.1), 99),
 }
@@ -108,19 +108,18 @@ def test_leaves_of_several_dtypes_keep_them():
         torch.testing.assert_close(found, x)
 
 
-def test_the_warm_up_cosine_schedule():
-    rate = optim.warmup_cosine_decay_schedule(0.2, 1.0, warmup_steps=4, decay_steps=10, end_value=0.1)
-    falling = [0.1 + 0.9 * (1 + math.cos(math.pi * step / 6)) / 2 for step in range(7)]
-    assert [float(rate(step)) for step in range(12)] == pytest.approx([0.2, 0.4, 0.6, 0.8, *falling, 0.1], rel=1e-12)
-    assert optim.warmup_cosine_decay_schedule(0, 1, 0, 5)(0) == 1
-
-
 MISTAKES = {
     "learning_rate": lambda: optim.sgd(-1),
     "needs a momentum": lambda: optim.sgd(1, nesterov=True),
     "b2": lambda: optim.adamw(1, b2=1),
     "max_norm": lambda: optim.clip_by_global_norm("1"),
-    "includes the warm-up": lambda: optim.warmup_cosine_decay_schedule(0, 1, 10, 10),
+    "norm_type": lambda: optim.clip_by_global_norm(1, norm_type=1),
+    "needs init and update": lambda: optim.chain([optim.sgd(1)]),
+    r"bias  float64\[5\]\nGive them another": lambda: optim.muon(1).init(mlp_params()),
+    "three numbers": lambda: optim.muon(1, 0.95),
+    "'b' for the leaf up": lambda: optim.partition({"a": optim.sgd(1)}, {"up": "b", "*": "a"}).init(mlp_params()),
+    "match nothing": lambda: by_hand(optim.adamw(1, mask={"*/gain": False, "*": True}), mlp_params()),
+    "has no average": lambda: optim.averaged_params(optim.sgd(1).init(mlp_params()), mlp_params()),
     "needs the params": lambda: optim.adamw(1).update(mlp_params(), optim.adamw(1).init(mlp_params())),
     "for the leaf bias": lambda: by_hand(optim.adamw(1, mask={"up": True}), mlp_params()),
 }
