@@ -118,7 +118,7 @@ def test_a_background_save_ends_before_the_process_and_its_failure_is_the_exit_s
         cf.checkpoint.save(sys.argv[1], torch.ones(2), background=True)
     """
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
-    assert done.returncode == 1 and "a background save failed" in done.stderr and load(tmp_path).tolist() == [1, 1]
+    assert done.returncode == 1 and "A background save failed" in done.stderr and load(tmp_path).tolist() == [1, 1]
 
 
 def test_a_change_to_any_byte_is_noticed(tmp_path):

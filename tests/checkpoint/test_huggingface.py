@@ -105,7 +105,7 @@ def test_a_tied_weight_may_be_stored_under_either_name_but_not_with_two_values(t
         safetensors.torch.save_file(stored | {"lm_head.weight": table.clone()}, file)
         assert_equal(load(tmp_path, like=params), params)
     safetensors.torch.save_file(params | {"lm_head.weight": table + 1}, file)
-    with pytest.raises(cf.Error, match=r"lm_head.weight"):
+    with pytest.raises(cf.Error, match=r"lm_head.weight"), pytest.warns(match="two different weights"):
         load(tmp_path, like=params)
 
 

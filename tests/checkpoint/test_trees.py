@@ -10,6 +10,7 @@ import optree
 import pytest
 import torch
 from harness import mlp_batch, mlp_loss, mlp_params
+from simulator import simulate
 
 import colofunc as cf
 from colofunc.checkpoint import load, save
@@ -45,14 +46,18 @@ def test_a_leaf_alone_is_a_tree(tmp_path, tree):
     assert repr(load(tmp_path)) == repr(load(tmp_path, like=tree)) == repr(tree)
 
 
-def test_every_dtype_and_memory_order_keeps_its_bits(tmp_path):
+def odd_tensors():
     names = "bool uint8 uint16 uint64 int8 int64 float8_e5m2 float8_e4m3fnuz bfloat16 float64 complex64 complex128"
     grid = torch.arange(12.0).view(3, 4)
     tree = {name: grid.to(getattr(torch, name)) for name in names.split()}
     tree |= {"turned": grid.T, "strided": grid[1:, ::2], "one": grid[:1, 1], "expanded": torch.ones(1).expand(3, 2)}
     tree |= {"conjugate": (grid * 1j).conj(), "nan": torch.tensor(math.nan), "empty": torch.ones(2, 0, 3)}
-    tree |= {"parameter": torch.nn.Parameter(grid), "__metadata__": grid + 1, "__checksums__": grid + 2}
-    save(tmp_path, tree)
+    return tree | {"parameter": torch.nn.Parameter(grid), "__metadata__": grid + 1, "__checksums__": grid + 2}
+
+
+def test_every_dtype_and_memory_order_keeps_its_bits(tmp_path):
+    simulate({"dp": 2}, lambda _: save(tmp_path, odd_tensors()))
+    tree = odd_tensors()
     for name, x in load(tmp_path).items():
         assert (x.dtype, x.shape) == (tree[name].dtype, tree[name].shape)
         assert torch.equal(bits(x), bits(tree[name].detach())), name

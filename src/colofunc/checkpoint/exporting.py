@@ -74,12 +74,7 @@ def export(
         entries = dict(sorted(entries.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
         texts = _texts(folder, params, entries, config, tokenizer) if rank() == 0 else {}
 
-    def wholes() -> Iterator[Tensor]:
-        for name, entry in entries.items():
-            if isinstance(x := params[name], Placed) or rank() == 0:
-                yield loaded(unshard(x)).to(entry.dtype)
-
-    tensors = wholes()
+    tensors = (unshard(x) if isinstance(x := params[name], Placed) else x for name in entries)
     with together():
         try:
             if rank() == 0:
@@ -153,7 +148,8 @@ def _write(folder: Path, entries: dict[str, files.Entry], tensors: Iterator[Tens
     draft.mkdir(parents=True)
     try:
         for name, shard in zip(names, shards):
-            files.write(draft / name, shard, (next(tensors) for _ in shard), {"format": "pt"}, checked=False)
+            wholes = (loaded(next(tensors)).to(entry.dtype) for entry in shard.values())
+            files.write(draft / name, shard, wholes, {"format": "pt"}, checked=False)
         for name, text in texts.items():
             files.write_text(draft / name, text)
         # The file by which a folder is known for a model arrives last.

@@ -95,9 +95,8 @@ def bytes_of(x: Tensor) -> Array:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _checksums(data: Array, block: int) -> bytes:
-    view = data.data
-    return b"".join([xxh3_64_digest(view[start : start + block]) for start in range(0, len(view), block)])
+def _checksums(view: memoryview, spans: list[tuple[int, int]], block: int) -> bytes:
+    return b"".join([xxh3_64_digest(view[at : at + block]) for span in spans for at in range(*span, block)])
 
 
 def _blocks(size: int, block: int) -> int:
@@ -123,8 +122,8 @@ def write(
         sums, flushed = [xxh3_64_digest(text)], 0
         for data in map(bytes_of, tensors):
             for start in range(0, len(data), SLAB_BYTES):
-                file.write((slab := data[start : start + SLAB_BYTES]).data)
-                sums += [_checksums(slab, BLOCK_BYTES)] if checked else []
+                file.write(slab := data[start : start + SLAB_BYTES].data)
+                sums += [_checksums(slab, [(0, len(slab))], BLOCK_BYTES)] if checked else []
                 if file.tell() - flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
                     # Linux starts writing these pages now, so the disk works while we copy and not only at the sync.
                     os.posix_fadvise(file.fileno(), flushed, file.tell() - flushed, os.POSIX_FADV_DONTNEED)
@@ -209,19 +208,20 @@ class File:
         first, last = start // block, _blocks(stop, block)
         low, high = first * block, min(last * block, self.entries[name].bytes)
         buffer = into if into is not None and (low, high) == (start, stop) else numpy.empty(high - low, numpy.uint8)
-        spans: Iterable[tuple[int, int]] = [(0, last - first)]
+        view, spans = buffer.data, [(0, high - low)]
         if wanted is not None:
-            lows, highs = wanted[0] // block - first, -(-wanted[1] // block) - first
+            lows, highs = wanted[0] // block * block - low, -(-wanted[1] // block) * block - low
             gaps = lows[1:] > highs[:-1]
-            spans = zip(lows[numpy.append(True, gaps)].tolist(), highs[numpy.append(gaps, True)].tolist())
-        sums = self._stored_sums(file, first_sum + first, last - first) if self._block else b""
+            spans = list(zip(lows[numpy.append(True, gaps)].tolist(), highs[numpy.append(gaps, True)].tolist()))
         for begin, end in spans:
-            left = data = buffer[begin * block : end * block]
-            position = offset + low + begin * block
-            while len(left):
-                if not (count := os.preadv(file.fileno(), [left.data], position + len(data) - len(left))):
+            while begin < min(end, len(view)):
+                if not (count := os.preadv(file.fileno(), [view[begin:end]], offset + low + begin)):
                     raise damaged(self.path, f"it ends inside {name}")
-                left = left[count:]
-            if self._block and _checksums(data, block) != sums[begin * _SUM_BYTES : end * _SUM_BYTES]:
+                begin += count
+        if self._block:
+            sums = self._stored_sums(file, first_sum + first, last - first)
+            if wanted is not None:
+                sums = b"".join([sums[begin // block * _SUM_BYTES : end // block * _SUM_BYTES] for begin, end in spans])
+            if _checksums(view, spans, block) != sums:
                 raise damaged(self.path, f"a block of {name} does not match its checksum")
         return buffer if buffer is into else buffer[start - low : stop - low]

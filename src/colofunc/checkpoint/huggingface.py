@@ -4,12 +4,13 @@ import functools
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from colofunc.checkpoint import architecture, encoding, slices
+from colofunc.checkpoint import architecture, encoding, memory, slices
 from colofunc.checkpoint.files import MALFORMED, File, damaged, opened
 from colofunc.core.errors import Error
 from colofunc.core.layout import Box, Factor, shape_of
@@ -75,7 +76,7 @@ def find(path: Any, folder: Path) -> "Weights | None":
         folder = config.parent
         if not download(path, SINGLE, folder.name):
             if not (index := download(path, INDEX, folder.name)):
-                raise Error(f"{path} has no {SINGLE}. Other formats are pickles, which could run code.")
+                raise Error(f"The hub gave no {SINGLE} for {path}: it is out of reach, or has only pickled weights.")
             for shard in _shards(index):
                 download(path, shard, folder.name)
     if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
@@ -86,7 +87,7 @@ def find(path: Any, folder: Path) -> "Weights | None":
 
 def _read(file: File, name: str, box: Box) -> Tensor:
     dtype, shape = file.entries[name]
-    target = slices.empty(shape_of(box), dtype)
+    target = memory.empty(shape_of(box), dtype)
     if target.numel():
         shared = [slices.overlaps((Factor(length, 0, length),), wanted) for length, wanted in zip(shape, box)]
         file.read(name, shape, shared, target)
@@ -152,6 +153,12 @@ def _untied(tensors: dict[str, Tensor], ties: list[list[str]], wanted: set[str])
             for name in set(given) - wanted:
                 if tensors[name] is first or torch.equal(_first_rows(tensors[name]), _first_rows(first)):
                     del tensors[name]
+                else:
+                    warnings.warn(
+                        f"The config ties {name} to {kept[0]}, but the files hold two different weights. "
+                        "from_pretrained unties them, and a model that is built from the config alone must too.",
+                        stacklevel=1,
+                    )
             tensors |= {name: first for name in kept if name not in given}
     return tensors
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_hexdigest
 
-from colofunc.checkpoint import encoding, slices
+from colofunc.checkpoint import encoding, memory, slices
 from colofunc.checkpoint.files import BLOCK_BYTES, MALFORMED, Entry, File, counts, damaged, opened
 from colofunc.core.errors import Error, describe
 from colofunc.core.layout import REPLICATED, Box, Factor, Shape, shape_of
@@ -165,7 +165,7 @@ class Manifest:
             yield file, shape, [shared for *_, shared in parts]
 
     def _read(self, name: str, box: Box) -> torch.Tensor:
-        pieces, target = list(self._pieces(name, box)), slices.empty(shape_of(box), self.tensors[name].dtype)
+        pieces, target = list(self._pieces(name, box)), memory.empty(shape_of(box), self.tensors[name].dtype)
         for file, shape, shared in pieces:
             file.read(name, shape, shared, target)
         return target

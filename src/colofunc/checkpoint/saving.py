@@ -4,12 +4,9 @@ Ranks talk only on the caller's thread, before and after writing. The writers th
 last to finish commits, so a background save needs no process group and can never block a step's collectives.
 """
 
-import atexit
-import contextlib
 import json
 import os
 import secrets
-import sys
 import threading
 import time
 from pathlib import Path
@@ -21,15 +18,15 @@ from xxhash import xxh3_64_hexdigest
 
 from colofunc.api.placed import Form, Placed, form_of
 from colofunc.checkpoint import encoding, files, folders, manifest
+from colofunc.checkpoint.memory import Snapshot
 from colofunc.checkpoint.plan import plan
-from colofunc.checkpoint.snapshot import snapshot
 from colofunc.core.errors import Error, check_count, listing
 from colofunc.core.layout import Owned, Split
 from colofunc.core.lazy import Lazy, loaded
 from colofunc.core.mesh import rank, world_size
 from colofunc.core.tree import Tree
 from colofunc.graph import trace
-from colofunc.runtime import world
+from colofunc.runtime import ending, world
 from colofunc.runtime.agreement import fingerprint, together
 
 Tensor = torch.Tensor
@@ -92,7 +89,8 @@ class _Save:
         self.described = self._describe(tree) if world_size() > 1 else {}
         self.pieces = {name: x for name, x in self.pieces.items() if self.rank in self.stored[name].files}
         self.id, self.saved_ns, self.made = secrets.token_hex(8), time.time_ns(), list[Path]()
-        self.thread: threading.Thread | None = None
+        self.thread = threading.Thread(target=self.write, name="colofunc checkpoint", daemon=False)
+        self.snapshot: Snapshot | None = None
         self.failure: Exception | None = None
 
     def _describe(self, tree: Tree) -> dict[str, str]:
@@ -134,6 +132,8 @@ class _Save:
             self.failure = error
         finally:
             self.pieces = {}
+            if self.snapshot:
+                self.snapshot.release()
 
     def _write(self) -> None:
         draft, name = folders.draft(self.folder, self.id), manifest.file_name(self.id, self.rank)
@@ -219,10 +219,10 @@ def save(path: StrPath, tree: Tree, *, background: bool = False, keep: int | Non
     with together():
         work = _Save(path, tree, keep)
         if background:
-            work.pieces = snapshot(work.pieces)
+            work.snapshot = Snapshot(work.pieces)
+            work.pieces = work.snapshot.pieces
     work.agree()
     if background:
-        work.thread = threading.Thread(target=work.write, name="colofunc checkpoint", daemon=False)
         work.thread.start()
         _pending[_me()] = work
     else:
@@ -233,7 +233,6 @@ def save(path: StrPath, tree: Tree, *, background: bool = False, keep: int | Non
 def wait() -> None:
     """Returns when the background save, if there is one, is on disk, or raises its failure. Every rank calls it."""
     if work := _pending.get(_me()):
-        assert work.thread is not None
         work.thread.join()
         del _pending[_me()]
         work.finish()
@@ -260,22 +259,12 @@ def latest(folder: StrPath) -> Path | None:
     return found and Path(folder).expanduser() / found.name
 
 
-def finish_alone() -> None:
-    """What `wait` does without the other ranks, which may have gone by the time that this one ends."""
+def _wait_alone() -> None:
     for key in [key for key in _pending if key[0] == os.getpid()]:
         work = _pending.pop(key)
-        assert work.thread is not None
         work.thread.join()
         if error := work.error():
-            raise error
+            raise Error(f"A background save failed. {error}") from error.__cause__
 
 
-@atexit.register
-def _at_exit() -> None:
-    try:
-        finish_alone()
-    except Error as error:
-        print(f"colofunc.Error: a background save failed. {error}", file=sys.stderr, flush=True)
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-        os._exit(1)  # Python ignores an exception here, and would report success
+ending.waits.append(_wait_alone)

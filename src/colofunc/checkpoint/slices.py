@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy
-import torch
 
 from colofunc.core.layout import Factor, Shape
 
@@ -24,11 +23,6 @@ class Overlap(NamedTuple):
 
 
 Overlaps = Sequence[Sequence[Overlap]]  # for each dim
-
-
-def empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """Host memory that is about to be filled."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def _runs(factors: Sequence[Factor]) -> list[tuple[int, int]]:
