@@ -194,6 +194,8 @@ def test_keep_deletes_only_what_we_wrote(tmp_path, monkeypatch):
         save(run / f"step-{number}", numbered(number), keep=2)
     assert sorted(os.listdir(run)) == ["app", "link", "model", "notes.txt", "step-0", "step-2", "step-3"]
     assert os.listdir(run / "step-0") == ["notes.txt"] and all((run / name).read_text() == "{}" for name in theirs)
+    with pytest.raises(cf.Error, match="is a link"):
+        save(run / "link", numbered(0), keep=1)
     assert number_at(run / "link") == 9 and latest(run) == run / "step-3"
 
 

@@ -6,7 +6,19 @@ from collections import Counter
 
 import pytest
 import torch
-from harness import MEGATRON, assert_close, gpt_batch, gpt_loss, gpt_params, on_mesh, stack, torch_train
+from harness import (
+    MEGATRON,
+    assert_close,
+    gpt_batch,
+    gpt_loss,
+    gpt_params,
+    mlp_batch,
+    mlp_loss,
+    mlp_params,
+    on_mesh,
+    stack,
+    torch_train,
+)
 from simulator import simulate
 
 import colofunc as cf
@@ -65,6 +77,25 @@ def test_training_goes_on_under_other_stacks(tmp_path, lazy):
     found = load(tmp_path)
     assert (found.step, found.seed) == (3, 0)
     assert_close(found.params, torch_train(gpt_loss, gpt_params(layers=2), BATCHES)[1])
+
+
+def test_frozen_leaves_loss_scales_and_each_ranks_own_errors_resume_to_the_bit(tmp_path):
+    loss = stack(mlp_loss, cf.shard(batch=P("dp")), cf.freeze(params=["bias"]))
+    loss = cf.precision(loss, compute=torch.float16, loss_scale="dynamic")
+    params, batch = cf.core.tree.map_tensors(torch.Tensor.float, (mlp_params(), mlp_batch(rows=4)))
+
+    def work(mesh):
+        first, second = (cf.train_step(loss, cf.optim.onebit_adam(0.01, warmup_steps=2), mesh=mesh) for _ in range(2))
+        state = first.init(params, batch)
+        for _ in range(9):
+            state, _ = first(state, batch)
+        save(tmp_path, state)
+        resumed = load(tmp_path, like=second.init(params, batch), lazy=True)
+        assert not torch.equal(cf.unshard(state.params["up"]), params["up"])
+        found, expected = map(cf.core.tree.leaves, cf.unshard([second(resumed, batch), first(state, batch)]))
+        assert all(torch.equal(x, y) if torch.is_tensor(x) else x == y for x, y in zip(found, expected, strict=True))
+
+    simulate({"dp": 2}, work, alike=True)
 
 
 def test_replicas_are_written_once_and_the_work_is_shared(tmp_path):

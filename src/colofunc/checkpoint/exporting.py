@@ -87,15 +87,17 @@ def export(
 
 
 def _file_of(source: StrPath, name: str) -> Path | None:
+    """`source` is a name on the hub, a folder, or that file itself."""
     if huggingface.is_hub_name(source):
         return huggingface.download(str(source), name)
-    path = folders.absolute("export()", source) / name
+    path = folders.absolute("export()", source)
+    path = path if Path(source).name == name else path / name
     return path if path.is_file() else None
 
 
 def _settings(config: Any) -> dict[str, Any]:
     if isinstance(config, str | os.PathLike):
-        if (path := Path(config) if Path(config).is_file() else _file_of(config, CONFIG)) is None:
+        if (path := _file_of(config, CONFIG)) is None:
             raise Error(f"export(): there is no {CONFIG} in {config}.")
         return huggingface.read_json(path)
     settings = json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else config

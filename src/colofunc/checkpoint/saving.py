@@ -74,6 +74,8 @@ class _Save:
         self.folder, self.keep, self.rank = folders.absolute("save()", path), keep, rank()
         if keep is not None:
             check_count("save()", "keep", keep)
+            if os.path.islink(path):
+                raise Error(f"save(): {path} is a link, so keep= could mean two folders. Save to {self.folder}.")
         self.tree, tensors = encoding.encode(tree)
         check_tensors("save()", tensors)
         # Wider dtypes come first, which aligns every tensor in its file.

@@ -72,24 +72,24 @@ def verify(options: argparse.Namespace) -> None:
     _print(f"{source.folder} is whole: all {_size(size)} match their checksums.")
 
 
-def _params(tree: Any, path: str | None) -> Any:
-    for keys in [path.strip("/").split("/")] if path else [["state", "params"], ["params"], []]:
-        node = tree
-        for key in keys:
-            node = {str(own): child for own, child in encoding.children(node) or ()}.get(key)
-        if isinstance(node, Mapping):
+def _at(node: Any, path: str) -> Any:
+    for key in filter(None, path.split("/")):
+        node = {str(own): child for own, child in encoding.children(node) or ()}.get(key)
+    return node
+
+
+def _params(tree: Any, given: str | None) -> Any:
+    for path in [given] if given else ["state/params", "params", ""]:
+        if isinstance(node := _at(tree, path), Mapping):
             return node
-    raise cf.Error(
-        f"--params: there is no dict at {path or 'state/params'}. `colofunc checkpoint inspect` lists paths."
-    )
+    raise cf.Error(f"--params: there is no dict at {given or 'state/params'}. `checkpoint inspect` lists the paths.")
 
 
 def export(options: argparse.Namespace) -> None:
     """Write a checkpoint's params as a folder that Hugging Face's from_pretrained opens."""
     tree = cf.checkpoint.load(options.checkpoint, lazy=True)
-    params, run = _params(tree, options.params), tree.get("run") if isinstance(tree, Mapping) else None
-    model, config = (run.get("model"), run.get("config")) if isinstance(run, Mapping) else (None, None)
-    tokenizer = options.config
+    params, model, config = _params(tree, options.params), _at(tree, "run/model"), _at(tree, "run/config")
+    tokenizer = _at(tree, "run/tokenizer/name")
     if model in ("bert", "gpt", "llama", "vit"):
         if options.config:
             raise cf.Error(f"--config: {options.checkpoint} is of colofunc's {model}, and has its own. Leave it out.")
@@ -98,12 +98,12 @@ def export(options: argparse.Namespace) -> None:
         except TypeError as error:
             raise cf.Error(f"{options.checkpoint}: run/config is not a config of {model}: {error}.") from error
         config, params = cf.models.to_huggingface(config, params)
-    elif options.config or model:
-        config, tokenizer = (options.config, None) if options.config else (config or model, model)
+    elif options.config:
+        config = options.config
+    elif model:
+        config, tokenizer = config or model, tokenizer or model
     else:
-        raise cf.Error(
-            f"{options.checkpoint} does not say which model it is of. Give --config with its name or folder."
-        )
-    dtype = options.dtype and getattr(torch, options.dtype)
-    cf.checkpoint.export(options.out, params, config, tokenizer=tokenizer, dtype=dtype)
-    _print(f"Wrote {options.out}, which from_pretrained opens.")
+        raise cf.Error(f"{options.checkpoint} does not say its model. Give --config with that one's name or folder.")
+    plain, dtype = tokenizer in ("bytes", "characters"), options.dtype and getattr(torch, options.dtype)
+    cf.checkpoint.export(options.out, params, config, tokenizer=None if plain else tokenizer, dtype=dtype)
+    _print(f"Wrote {options.out}, which from_pretrained opens.{f' Its tokens are {tokenizer}.' if plain else ''}")
