@@ -21,6 +21,7 @@ Keys = tuple[Any, ...]
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "deque": deque, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict}
+_FROM_TEXT: dict[str, Any] = {"float": float, "complex": complex, "bytes": base64.b64decode}
 
 
 def shown(keys: Keys) -> str:
@@ -135,7 +136,7 @@ def decode(node: Json, leaf: Callable[[str, str], Any]) -> Tree:
     if kind == "named_tuple":
         items = dict(decode(content[2], leaf))
         return tuple.__new__(_named_tuple(content[0], content[1], tuple(items)), items.values())
-    return {"float": float, "complex": complex, "bytes": base64.b64decode}[kind](content)
+    return _FROM_TEXT[kind](content)
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -115,10 +116,10 @@ class Weights:
             return dict(self.tensors), []
         return architecture.renamed(model, self.tensors), architecture.ties(model)
 
-    def tree(self) -> dict[str, Tensor]:
+    def tree(self, read: Callable[[Tensor], Tensor] = lambda x: x) -> dict[str, Tensor]:
         """Named as `from_module` names the config's architecture."""
         tensors, ties = self._named()
-        return _untied(tensors, ties, {group[0] for group in ties})
+        return {name: read(x) for name, x in _untied(tensors, ties, {group[0] for group in ties}).items()}
 
     def fitted(self, like: Tree) -> Tree:
         """Named as `like` is, which may be another head on the same body, or nested where the names have dots."""

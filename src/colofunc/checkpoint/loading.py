@@ -67,7 +67,7 @@ def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool 
     with together(any(mesh and mesh.size > 1 for mesh in meshes)):
         source = open_source(path)
         if like is None:
-            return trees.map_tensors(lambda x: x if lazy and x.dim() else loaded(x), source.tree())
+            return source.tree(lambda x: x if lazy and x.dim() else loaded(x))
         foreign = isinstance(source, huggingface.Weights)
         stored = source.fitted(like) if isinstance(source, huggingface.Weights) else source.tree()
         found = _match(path, stored, like, partial, may_round=foreign)
@@ -76,7 +76,7 @@ def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool 
 
 def _match(path: StrPath, stored: Tree, like: Tree, partial: bool, may_round: bool) -> dict[Keys, Any]:
     """What is stored for each leaf of `like`."""
-    found, missing, extra, misfits = {}, [], [], []
+    found, missing, extra, misfits = {}, list[str](), list[str](), []
 
     def visit(keys: Keys, theirs: Any, ours: Any) -> None:
         below, stored_below = encoding.children(ours), encoding.children(theirs)

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,13 +139,13 @@ class Manifest:
     def _numbers(self) -> list[int]:
         return sorted({0}.union(*(stored.files for stored in self.tensors.values())))
 
-    def tree(self) -> Tree:
-        """With lazy tensors."""
+    def tree(self, read: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> Tree:
+        """With `read` of a lazy leaf for each tensor."""
 
         def leaf(kind: str, name: str) -> Any:
             stored = self.tensors[name]
             x = Lazy(stored.shape, stored.dtype, functools.partial(self._read, name), f"{self.id} {name}")
-            return x if kind == "tensor" else x.numpy() if kind == "array" else x.numpy()[()]
+            return read(x) if kind == "tensor" else x.numpy() if kind == "array" else x.numpy()[()]
 
         return encoding.decode(self._tree, leaf)
 
