@@ -1,5 +1,6 @@
 """Each example runs as a script, and what it prints is compared with plain torch."""
 
+import functools
 import re
 import runpy
 import sys
@@ -76,6 +77,35 @@ def test_contrastive(run):
     losses = first_steps(example, example.loss, 11)[0]
     assert printed[:2] == [pytest.approx([loss.item()], abs=1e-4) for loss in losses[::10]]
     assert printed[-1][0] < printed[0][0] / 4
+
+
+def test_distillation(run):
+    example, printed = run("distillation")
+    torch.manual_seed(0)
+    _, student = map(example.gpt.init, (example.TEACHER, example.STUDENT))
+    batches, loss = [example.draw() for _ in range(11)], functools.partial(example.loss, teacher=example.teacher)
+    losses = torch_train(loss, student, batches, lambda leaves: torch.optim.AdamW(leaves, example.RATE))[0]
+    assert printed[:2] == [pytest.approx([loss.item()], abs=1e-3) for loss in losses[::10]]
+    assert printed[-1][0] < printed[0][0] / 2 and example.share == 1 / 4
+
+
+def test_gan(run):
+    example, printed = run("gan")
+    torch.manual_seed(0)
+    generator, critic = optree.tree_map(torch.Tensor.requires_grad_, example.init())
+    players = [
+        (example.critic_loss, critic, generator, torch.optim.SGD(critic.values(), 0.05, 0.5)),
+        (example.generator_loss, generator, critic, torch.optim.Adam(generator.values(), 3e-3, (0.5, 0.999))),
+    ]
+    losses = []
+    for batch in [example.draw() for _ in range(31)]:
+        for fn, own, other, optimizer in players:
+            optimizer.zero_grad()
+            (loss := fn(own, batch, other)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    assert printed[:2] == [pytest.approx(pair, abs=1e-4) for pair in (losses[:2], losses[-2:])]
+    assert example.mean.tolist() == pytest.approx(example.MEAN.tolist(), abs=0.2)
 
 
 @pytest.mark.timeout(900)  # the first run downloads the model

@@ -155,6 +155,29 @@ def test_an_optimizer_is_the_same_eagerly_and_on_every_layout(name):
         assert sum(held) <= elements(state) * (1.3 if "pp" in sizes else 1)  # two stages hold the tied leaf
 
 
+def test_muon_rounds_alike_when_it_runs_eagerly_on_placed_leaves():
+    def work(mesh):
+        grad = cf.place(normal(5, 9), P(None, "dp"), mesh=mesh)
+        return cf.unshard(direction(grad))
+
+    def direction(grad):
+        optimizer = optim.apply_if_finite(optim.scale_by_muon())
+        return optimizer.update(grad, optimizer.init(grad))[0]
+
+    with warnings.catch_warnings(action="error"):
+        assert_close(simulate({"dp": 2}, work), [direction(normal(5, 9))] * 2)
+
+
+def test_muon_can_be_differentiated_inside_a_loss():
+    def inner_step(w, x):
+        optimizer = optim.muon(0.1, dtype=torch.float64)
+        return (optimizer.update(w * x, optimizer.init(w), w)[0] * x).sum()
+
+    assert torch.autograd.gradcheck(inner_step, (normal(2, 3).requires_grad_(), normal(2, 3, seed=1)))
+    args = normal(2, 3), normal(2, 3, seed=1)
+    assert_close(cf.grad(inner_step)(*args), torch.func.grad(inner_step)(*args))
+
+
 @pytest.mark.parametrize("decay", [0.7, None])
 def test_the_average_of_weights_equals_torchs(decay):
     model = torch.nn.ParameterDict(make_params())

@@ -108,6 +108,11 @@ def test_leaves_of_several_dtypes_keep_them():
         torch.testing.assert_close(found, x)
 
 
+def test_adams_direction_survives_float16():
+    optimizer, grad = optim.scale_by_adam(), torch.tensor([0, 1e-4], dtype=torch.float16)
+    assert optimizer.update(grad, optimizer.init(grad))[0].tolist() == [0, 1]
+
+
 MISTAKES = {
     "learning_rate": lambda: optim.sgd(-1),
     "needs a momentum": lambda: optim.sgd(1, nesterov=True),

@@ -58,13 +58,6 @@ def scaled_product(*operands):
     return scaled.emulated(*operands).double()
 
 
-def orthogonalized(x):
-    args = x.detach(), (3.0, -4.0, 2.0), 2, 1e-7
-    if tracer := trace.active():
-        return tracer.apply(orthogonal.ORTHOGONALIZE, *args, out=torch.empty_like(x.detach()))
-    return orthogonal.ORTHOGONALIZE.kernel(*args)
-
-
 def batch_norm(x, weight, bias, training):
     mean, variance = torch.full_like(bias, 0.1), torch.full_like(bias, 2)
     return F.batch_norm(x, mean, variance, weight, bias, training), mean, variance
@@ -102,7 +95,7 @@ CASES = {
     "full": (lambda x: x + torch.full_like(x, 2), M),
     "scaled_mm": (scaled_product, M, M, (4, 1), (1, 4)),
     "adamw": (adamw_update, M, M, M, positive(4, 4), torch.tensor(3)),
-    "orthogonalize": (orthogonalized, M),
+    "orthogonalize": (lambda x: orthogonal.orthogonalize(x.detach(), (3.0, -4.0, 2.0), 2, 1e-7), M),
     "taint": (lambda x: (finite.all_finite(x.detach()), finite.all_finite(x.detach().log())), M),
     # Moving elements.
     "flatten": (lambda x: (x.flatten(), x.flatten(1), x.view(2, 16), x.view(2, 2, 2, 2, 2)), T),

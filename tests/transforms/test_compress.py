@@ -234,6 +234,21 @@ def test_a_rank_gets_only_its_columns_of_the_rows():
     assert_close(gradients({"dp": 2}, loss, params, batch), [torch_value_and_grad(plain, params, batch)[1]] * 2)
 
 
+def test_under_mixed_precision_rows_are_still_exact_and_an_overflow_still_shows():
+    params, batch = optree.tree_map(torch.Tensor.float, lookup_params()), gpt_batch()
+    plain = stack(lookup_loss, DP, cf.precision(compute=BF16))
+    rows = cf.compress(plain, embeddings=True)
+    assert sent({"dp": 2}, rows, params, batch) < sent({"dp": 2}, plain, params, batch) / 5
+    torch.testing.assert_close(*(gradients({"dp": 2}, loss, params, batch) for loss in (rows, plain)))
+
+    def work(mesh):
+        loss = stack(dot, cf.zero(), cf.compress(dtype=E4M3), cf.precision(compute=FP16, loss_scale=1.0))
+        step, batch = cf.train_step(loss, cf.optim.sgd(1), mesh=mesh), torch.tensor([[1, 1], [torch.inf, 1]])
+        return step(step.init(torch.ones(2), batch), batch)[1]["skipped"].item()
+
+    assert simulate({"dp": 2}, work) == [True, True]
+
+
 def test_rows_train_as_the_dense_gradient_does():
     batches = [gpt_batch(seed) for seed in range(3)]
     step = functools.partial(cf.train_step, stack(lookup_loss, cf.zero(stage=1), cf.compress(embeddings=True)))

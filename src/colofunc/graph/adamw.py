@@ -32,9 +32,11 @@ def corrections(step: Tensor, b1: float, b2: float) -> tuple[Tensor, Tensor]:
 def moments(
     grad: Tensor, mu: Tensor, nu: Tensor, reached: tuple[Tensor, Tensor], b1: float, b2: float, eps: float
 ) -> tuple[Tensor, ...]:
-    """Adam's direction, and the new moments."""
+    """Adam's direction, and the new moments. It works in fp32 at least, as the fused kernel does."""
+    dtype = mu.dtype
+    grad, mu, nu = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, mu, nu))
     mu, nu = torch.lerp(mu, grad, 1 - b1), torch.addcmul(b2 * nu, grad, grad, value=1 - b2)
-    return ((mu / reached[0]) / ((nu / reached[1]).sqrt() + eps)).to(mu.dtype), mu, nu
+    return tuple(x.to(dtype) for x in ((mu / reached[0]) / ((nu / reached[1]).sqrt() + eps), mu, nu))
 
 
 def adamw(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, *settings: Any) -> tuple[Tensor, ...]:

@@ -1,15 +1,14 @@
 """Muon (Jordan et al., 2024): momentum, made nearly orthogonal as a whole matrix."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from colofunc.core import tree
+from colofunc.core import compat, tree
 from colofunc.core.errors import Error, check_count, describe, listing
 from colofunc.core.tree import Tree
-from colofunc.graph import trace
-from colofunc.graph.ir import Node, Primitive
+from colofunc.graph.ir import Node
 from colofunc.optim.base import GradientTransformation, PerLeaf, chain, check_range, map_several, new_count, zeros_like
 from colofunc.optim.parts import TraceState, add_decayed_weights, scale_by_learning_rate
 from colofunc.optim.rates import Rate, check_rates
@@ -25,7 +24,7 @@ _GAINS: dict[str, Callable[[int, int], float]] = {
 }
 
 
-def _newton_schulz(matrix: Tensor, coefficients: Coefficients, steps: int, eps: float) -> Tensor:
+def _newton_schulz(matrix: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
     """Drives the singular values towards 1, and keeps the singular vectors."""
     (a, b, c), tall = coefficients, matrix.shape[0] > matrix.shape[1]
     x = matrix.contiguous().T if tall else matrix.contiguous()
@@ -38,12 +37,18 @@ def _newton_schulz(matrix: Tensor, coefficients: Coefficients, steps: int, eps: 
 
 # One op that needs its matrix whole. That takes one gather where split products would take a sum in each iteration,
 # and it rounds alike on every layout, which matters in bf16.
-ORTHOGONALIZE = Primitive("orthogonalize", _newton_schulz)
+_as_one_op = torch.library.custom_op("colofunc::orthogonalize", _newton_schulz, mutates_args=())
+_as_one_op.register_fake(lambda matrix, *_: matrix.new_empty(matrix.shape))
 
 
 @rule_of("colofunc::orthogonalize")
 def _whole(node: Node) -> Rule:
     return Rule([[None, None]], [[None, None]])
+
+
+def orthogonalize(matrix: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+    differentiated = matrix.requires_grad or compat.under_torch_func()  # as an inner loop's step is
+    return (_newton_schulz if differentiated else _as_one_op)(matrix, coefficients, steps, eps)
 
 
 def scale_by_muon(
@@ -80,10 +85,7 @@ def scale_by_muon(
     def leaf(grad: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
         new = torch.lerp(old, grad := grad.to(old.dtype), 1 - beta)
         x = (torch.lerp(grad, new, beta) if nesterov else new).to(dtype)
-        if (tracer := trace.active()) and tracer.role == "update":
-            x = tracer.apply(ORTHOGONALIZE, x, ns_coeffs, ns_steps, eps, out=x.new_empty(x.shape))
-        else:
-            x = _newton_schulz(x, ns_coeffs, ns_steps, eps)
+        x = orthogonalize(x, ns_coeffs, ns_steps, eps)
         return x.to(old.dtype) * _GAINS[adjust_lr_fn](*x.shape), new
 
     def update(updates: Tree, state: TraceState, params: Tree = None) -> tuple[Tree, TraceState]:

@@ -131,7 +131,7 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Grad
         corrections = adamw.corrections(count, b1, b2)
 
         def leaf(grad: Tensor, mu: Tensor, nu: Tensor) -> tuple[Tensor, ...]:
-            return adamw.moments(grad.to(mu.dtype), mu, nu, corrections, b1, b2, eps)
+            return adamw.moments(grad, mu, nu, corrections, b1, b2, eps)
 
         updates, mu, nu = map_several(3, leaf, updates, state.mu, state.nu)
         return updates, AdamState(count, mu, nu)
