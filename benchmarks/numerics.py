@@ -51,7 +51,8 @@ def _train(run: str, tokens: torch.Tensor, steps: int) -> Result:
     step = cf.train_step(cf.precision(plain, **PRECISIONS[run]) if run in PRECISIONS else plain, optimizer, mesh=mesh)
 
     starts = torch.randint(cut - LENGTH, (steps, ROWS), generator=torch.Generator().manual_seed(0))
-    state, history = step.init(functools.partial(gpt.init, config), _batch(tokens, starts[0])), []
+    state = step.init(functools.partial(gpt.init, config), _batch(tokens, starts[0]))
+    history: list[dict[str, torch.Tensor]] = []
 
     def advance() -> None:
         nonlocal state

@@ -47,22 +47,27 @@ def _key(task: Task) -> Hashable:
 
 
 def _prefetched(tasks: list[Task], limit: int) -> list[Task | _Bucket]:
-    """Gathers of weights in buckets, each standing where the bucket before it is first needed."""
-    buckets: list[_Bucket] = []
+    """Gathers of weights in waves, each standing where the wave before it is first needed.
+
+    A wave has a bucket for each key, since narrow matrices alternate with the wide gains of norms.
+    """
+    waves: list[dict[Hashable, _Bucket]] = []
     firsts: dict[Task, int] = {}
     for task in tasks:
         if task.pace == "ahead":
-            if not buckets or buckets[-1].key != _key(task) or buckets[-1].weight >= limit:
-                firsts[task] = len(buckets)
-                buckets.append(_Bucket(_key(task)))
-            buckets[-1].tasks.append(task)
-            buckets[-1].weight += task.weight
-    items: list[Task | _Bucket] = [*buckets[:1]]
+            if not waves or sum(bucket.weight for bucket in waves[-1].values()) >= limit:
+                waves.append({})
+                firsts[task] = len(waves)
+            bucket = waves[-1].setdefault(_key(task), _Bucket(_key(task)))
+            bucket.tasks.append(task)
+            bucket.weight += task.weight
+    waves.append({})
+    items: list[Task | _Bucket] = [*waves[0].values()]
     for task in tasks:
         if task.pace != "ahead":
             items.append(task)
         elif task in firsts:
-            items.extend(buckets[firsts[task] + 1 : firsts[task] + 2])
+            items.extend(waves[firsts[task]].values())
     return items
 
 

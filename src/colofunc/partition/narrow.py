@@ -21,10 +21,9 @@ def narrow_gathers(graph: Graph) -> Graph:
     nodes: list[Node] = []
     narrowed: dict[Value, Value] = {}
     for node in graph.nodes:
-        x, out = next(iter(node.inputs), None), node.outputs[0]
-        follows = x in narrowed and narrowed[x].dtype != x.dtype
+        out, follows = node.outputs[0], any(narrowed.get(x, x).dtype != x.dtype for x in node.inputs)
         if follows and node.op is ops.CAST:
-            narrowed[out] = narrowed[x]
+            narrowed[out] = narrowed[node.inputs[0]]
             continue
         copy = node.rewired(narrowed.get(value, value) for value in node.inputs)
         if follows or out in starts:

@@ -166,6 +166,12 @@ def test_weights_are_gathered_in_the_compute_dtype(others):
     assert narrow == [BF16] * len(wide) and after < 0.75 * before
 
 
+def test_norms_between_the_matrices_do_not_break_up_their_buckets():
+    loss, params = cf.zero(bf16(gpt_loss)), gpt_params(3, dtype=FP32)
+    (program,) = gradient_programs({"dp": 2}, loss, params, gpt_batch(), ranks=[0])
+    assert [each.call.parts[0].dtype for each in starts(program, "all_gather")] == [BF16, FP32]
+
+
 def test_a_block_gathers_its_own_weights_in_its_dtype():
     params = {"embed": torch.empty(8, 4), "layers": [torch.empty(4, 4)]}
     loss = cf.zero(functools.partial(layers, block=bf16(lambda w, x: (x @ w).float())))
