@@ -96,11 +96,13 @@ def traffic(width: int, rounds: int) -> dict[str, tuple[float, float, float]]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=256, help="of the matrices, a multiple of 8")
+    parser.add_argument(
+        "--width", type=int, default=256, help="of the Llama, a multiple of 8; the matrices have twice that"
+    )
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args(arguments)
     for name in UPDATES:
-        print(f"{name}: {update_ratio(name, options.width, options.rounds):.2f} of the time")
+        print(f"{name}: {update_ratio(name, 2 * options.width, options.rounds):.2f} of the time")
     for name, (sent, seconds, error) in cf.launch(traffic, 2, options.width, options.rounds)[0].items():
         print(f"compress, {name}: {sent:.3f} of the bytes, {seconds:.2f} of the time, gradient off by {error:.1e}")
 

@@ -236,7 +236,7 @@ def test_metrics_count_each_element_once(sizes, transforms):
 def lion():
     def update(grads, state, params):
         updates = optree.tree_map(lambda m, g, w: -0.1 * ((0.9 * m + 0.1 * g).sign() + w), state, grads, params)
-        return updates, optree.tree_map(lambda m, g: 0.99 * m + 0.01 * g, state, grads)
+        return updates, optree.tree_map(lambda m, g: 0.01 * g + 0.99 * m, state, grads)
 
     return optim.GradientTransformation(lambda params: optree.tree_map(torch.zeros_like, params), update)
 

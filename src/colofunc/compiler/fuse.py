@@ -9,15 +9,19 @@ from colofunc.core.program import Instruction, Register
 from colofunc.graph import adamw, ops
 from colofunc.graph.ir import Graph, Node, Value, name_of
 
+aten = torch.ops.aten
+
 
 def fuse_updates(graph: Graph) -> Graph:
-    """`param + adamw(param, ...).update` becomes one step, which can then run in place."""
+    """`param + adamw(param, ...).update` becomes one step, which can run in place. Other sums take their factors."""
     readers: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in graph.outputs})
     for node in graph.nodes:
         for value in node.inputs:
             readers[value].append(node)
     steps: dict[Node, Node | None] = {}
     for node in graph.nodes:
+        if node.origin.role == "update" and node not in steps and len(node.inputs) == 2 and _adds(node, *node.inputs):
+            steps[node] = _scaled_sum(node, readers)
         if node.op is not adamw.ADAMW:
             continue
         (param, grad, mu, nu, *settings), (update, *moments) = node.args, node.outputs
@@ -30,7 +34,27 @@ def fuse_updates(graph: Graph) -> Graph:
             for other in sums[1:]:  # as when the optimizer also keeps an average of the new weights
                 steps[other] = Node(ops.PLACE, (new,), {}, other.result, other.origin)
     nodes = [fused for node in graph.nodes if (fused := steps.get(node, node))]
-    return Graph(graph.inputs, graph.constants, nodes, graph.outputs)
+    return Graph(graph.inputs, graph.constants, nodes).pruned(graph.outputs)
+
+
+def _scaled_sum(node: Node, readers: dict[Value, list[Node | None]]) -> Node:
+    """`x + y * number` in one pass. A sum is written over its first term, so in a new state that is the old one."""
+    (first, second), out = node.inputs, node.outputs[0]
+    wide = out.dtype in (torch.float32, torch.float64)  # in a narrower dtype, a kernel may round the factor
+    if not wide or len({(x.shape, x.dtype, x.layout) for x in (first, second, out)}) > 1:
+        return node
+    if None in readers[out] and _from_state(second) and not _from_state(first):
+        first, second = second, first
+    product, options = second.made_by(aten.mul.Tensor), {}
+    if product and len(readers[second]) == 1 and type(product.args[1]) is float and product.args[0].dtype == out.dtype:
+        second, options = product.args[0], {"alpha": product.args[1]}
+    return Node(aten.add.Tensor, (first, second), options, out, node.origin, node.stage)
+
+
+def _from_state(value: Value) -> bool:
+    while value.node and value.node.origin.role == "update" and (tensors := [x for x in value.node.inputs if x.shape]):
+        value = tensors[0]
+    return value.node is None
 
 
 def _adds(node: Node, *terms: Value) -> bool:
