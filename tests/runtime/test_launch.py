@@ -133,21 +133,23 @@ def test_a_script_needs_no_guard_and_importing_starts_nothing(tmp_path):
     assert run_script(tmp_path, text).splitlines() == ["started False False", "[True, True]"]
 
 
-def test_a_script_runs_under_torchrun_with_no_launch(tmp_path):
+def test_a_script_runs_under_torchrun_with_no_launch_and_after_a_restart(tmp_path):
     text = """
-        import pathlib, torch, colofunc as cf
+        import os, pathlib, torch, colofunc as cf
 
         before = cf.rank(), cf.world_size()
         loss = cf.zero(lambda w, x: (x @ w).mean())
         step = cf.train_step(loss, cf.optim.sgd(1.0), mesh=cf.Mesh("cpu", dp=-1))
         batch = torch.arange(6.0).view(3, 2)
         state, _ = step(step.init(torch.zeros(2), batch), batch)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and cf.rank() == 1:
+            os._exit(1)
         found = before, cf.local(state.params).tolist(), cf.unshard(state.params).tolist()
         pathlib.Path(__file__).with_name(f"rank {cf.rank()}").write_text(str(found))
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
     run_script(tmp_path, text, "-m", "torch.distributed.run", *options)
     for rank in range(2):
         assert (tmp_path / f"rank {rank}").read_text() == str(((rank, 2), [-2.0 - rank], [-2.0, -3.0]))

@@ -269,13 +269,13 @@ def test_in_an_eager_shard_map(place, name):
     same(lambda remat: TRANSFORMS[name](lambda w, x: loss(remat, w, x)))
 
 
-@pytest.mark.parametrize("model", [closure, trees, custom, stopped, inner_grad])
+@pytest.mark.parametrize("model", [closure, dropout, nested, trees, custom, inner_grad])
 def test_traced_under_a_gradient_inside_the_loss(model):
     def loss(remat):
         return lambda w, x: remat(func.grad(lambda w: model(remat, w, x).square().sum()))(w).sin().sum()
 
     assert_close(cf.value_and_grad(loss(cf.remat))(W, X, seed=0), cf.value_and_grad(loss(lambda fn: fn))(W, X, seed=0))
-    if model is not custom:
+    if model not in (dropout, nested):  # a runner draws other masks
         assert_close(cf.value_and_grad(loss(cf.remat))(W, X), torch_value_and_grad(loss(lambda fn: fn), W, X))
 
 

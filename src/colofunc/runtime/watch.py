@@ -23,6 +23,7 @@ from colofunc.core.mesh import rank, world_size
 _POSTS = 16  # in one timeout
 _SILENT, _REPORT = 0.5, 0.7  # of the timeout: when a post is too old, and when a wait is reported
 _FRAMES, _SHOWN = 12, 4  # of a stack; of the stalled ranks
+_LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
 _COMMUNICATION = (
     os.path.dirname(dist.__file__) + os.sep,
     *(os.path.join(os.path.dirname(__file__), name) for name in ("transport.py", "stopping.py")),
@@ -93,7 +94,9 @@ class Watch:
         return (programs, frame.f_code, frame.f_lasti) if (frame := self._frame()) else (programs,)
 
     def _post(self) -> None:
-        stack = traceback.extract_stack(self._frame(), _FRAMES)
+        frames = traceback.extract_stack(self._frame(), _FRAMES)
+        start = max((index for index, frame in enumerate(frames) if frame.filename == _LAUNCH), default=0)
+        stack = traceback.StackSummary.from_list(frames[start:])
         post = Post(time.time(), programs, stack[-1].filename.startswith(_COMMUNICATION), "".join(stack.format()))
         self._store.set(self._keys[self._rank], json.dumps(post))
 

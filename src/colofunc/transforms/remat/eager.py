@@ -120,6 +120,8 @@ class _Tape(torch.overrides.TorchFunctionMode):
         return not self._watched and len(compat.func_transforms()) == self._depth and _is_reverse_mode()
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return fn(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, getattr(fn, "__name__", "").partition(".")[0]
         if not self._listens() or (name == "__get__" and not any(fn.__self__ is view for view in _VIEWS)):
             return fn(*args, **kwargs)
