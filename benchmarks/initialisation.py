@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 import colofunc as cf
 from colofunc.core import tree
 
 RANKS = 4
-SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "vocab_size": 8192}
+LAYERS, WIDTH, VOCABULARY = 9, 1024, 8192
 
 
-def _llama() -> dict[str, torch.Tensor]:
-    return cf.from_module(transformers.LlamaForCausalLM(transformers.LlamaConfig(pad_token_id=0, **SIZES)))[0]
+def _params() -> dict[str, torch.Tensor]:
+    layers = [torch.nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH) for _ in range(LAYERS)]
+    return cf.from_module(torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, WIDTH, padding_idx=0), *layers))[0]
 
 
 def _on_meta() -> dict[str, torch.Tensor]:
     with torch.device("meta"):
-        return _llama()
+        return _params()
 
 
 def _seeded() -> dict[str, torch.Tensor]:
     torch.manual_seed(0)
-    return _llama()
+    return _params()
 
 
 def _filled(fill: Callable[..., Any], own: bool) -> Callable[[], Any]:
@@ -41,7 +41,7 @@ def _filled(fill: Callable[..., Any], own: bool) -> Callable[[], Any]:
 
 SOURCES: dict[str, Callable[[], Any]] = {
     "a module on meta": _on_meta,
-    "a builder of the module": lambda: _llama,
+    "a builder of the module": lambda: _params,
     "trunc_normal_": lambda: _filled(torch.nn.init.trunc_normal_, own=False),
     "an own generator": lambda: _filled(torch.nn.init.normal_, own=True),
     "a real module": _seeded,
@@ -55,8 +55,7 @@ def _resident(field: str) -> int:
 def _measure(name: str) -> tuple[int, int, int]:
     loss = cf.zero(lambda params, x: sum(leaf.sum() for leaf in tree.leaves(params)) * x.sum())
     step, batch = cf.train_step(loss, cf.optim.sgd(0.1), mesh=cf.Mesh("cpu", dp=RANKS)), torch.ones(RANKS)
-    _on_meta()  # its imports, and those of a first trace, are not counted
-    step.init(lambda: torch.randn(RANKS), batch)
+    step.init(lambda: torch.randn(RANKS), batch)  # what a first trace imports is not counted
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _resident("VmRSS")
     leaves = tree.leaves(step.init(SOURCES[name](), batch).params)

@@ -10,12 +10,13 @@ from colofunc.api.call import Call, filled, values_of
 from colofunc.api.job import Job
 from colofunc.compiler import planning
 from colofunc.compiler.tracing import Traced, add_input, as_values, new_tracer, recording
+from colofunc.core import heap
 from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED, Layout
 from colofunc.core.mesh import Mesh
 from colofunc.core.tree import Tree
 from colofunc.graph.builder import Builder
-from colofunc.graph.ir import Graph, Origin, Value
+from colofunc.graph.ir import Graph, Origin, Primitive, Value
 from colofunc.graph.transform import Leaf
 
 
@@ -72,11 +73,19 @@ def first_state(
     return job
 
 
+def _keep(x: torch.Tensor) -> torch.Tensor:
+    """A piece in memory of its own: as a view, it would keep alive a leaf that had to be made whole."""
+    heap.trim(x.nbytes * x.is_cpu)
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+KEEP = Primitive("keep", _keep)
+
+
 def _own_piece(job: Job, value: Value, layout: Layout) -> Value:
-    """A leaf that has to be made whole is freed at once, and not kept by its piece, which may be a view of it."""
     laid = job.lay(value, layout)
-    if value.node is None or not layout.splits():
+    if value.node is None:
         return laid
     builder = Builder(job.planned.problem.graph)
     builder.origin = Origin("update")
-    return job.lay(builder.add(torch.ops.aten.clone.default, (laid,), laid.shape, laid.dtype), layout)
+    return job.lay(builder.add(KEEP, (laid,), laid.shape, laid.dtype), layout)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from colofunc.core import compat
+from colofunc.core import compat, heap
 from colofunc.core.errors import Error, user_line
 from colofunc.graph import trace
 from colofunc.graph.ir import Primitive
@@ -75,7 +75,7 @@ def recorded(out: Tensor, generator: torch.Generator, fill: Fill) -> Tensor:
         draw = _Draw(fill, like, generator.device, generator.get_state())
         states.append((generator, draw.state))
         if tracer.device.type != "meta":
-            draw.make(generator)
+            heap.trim(draw.make(generator).nbytes)
     return tracer.apply(REDRAW, tracer.key, draw, out=torch.empty(shape, dtype=dtype))
 
 
