@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import colofunc as cf
 from colofunc.models import gpt
 
-STEPS, RATE, TEMPERATURE = 61, 1e-2, 2.0
-TEACHER = gpt.Config(vocabulary=16, length=8, layers=2, heads=4, width=32, bias=False)
+STEPS, RATE, TEMPERATURE = 41, 1e-2, 2.0
+TEACHER = gpt.Config(vocabulary=16, length=8, layers=1, heads=4, width=64, bias=False)
 STUDENT = gpt.Config(vocabulary=16, length=8, layers=1, heads=2, width=16, bias=False)
 
 

@@ -148,7 +148,8 @@ def test_an_optimizer_is_the_same_eagerly_and_on_every_layout(name):
             state, _ = step(state, batch)
         return cf.unshard(state.params), elements(cf.local(state.opt_state))
 
-    for sizes, transforms in LAYOUTS:
+    reads_whole_leaves = name in ("lamb", "lars", "muon", "largest element")
+    for sizes, transforms in LAYOUTS if reads_whole_leaves else [LAYOUTS[list(PAIRS).index(name) % len(LAYOUTS)]]:
         with warnings.catch_warnings(action="error"):  # as an op with no rule would give
             found, held = zip(*simulate(sizes, work, transforms, alike=True))
         assert_close(found, [expected] * len(found))

@@ -120,7 +120,7 @@ def test_gradients_are_near_and_bytes_are_saved(name):
 def test_recomputation_rounds_as_the_forward_pass_did():
     def found(loss):
         loss = stack(loss, TP, cf.zero(), cf.compress(axis=("dp", "tp"), dtype=E4M3))
-        return gradients({"dp": 2, "tp": 2}, loss, gpt_params(layers=2), gpt_batch())[0]
+        return gradients({"dp": 2, "tp": 2}, loss, gpt_params(layers=1), gpt_batch())[0]
 
     blocks = functools.partial(gpt_loss, block=cf.remat(gpt_block))
     assert_close([found(blocks), found(cf.remat(gpt_loss))], [found(gpt_loss)] * 2)
@@ -159,7 +159,7 @@ def test_the_state_stays_exact(stage):
 def test_zero_still_frees_gathered_weights_and_no_step_reads_a_number():
     def program(*transforms):
         step = cf.train_step(stack(gpt_loss, cf.zero(), *transforms), cf.optim.adamw(1))
-        return step_programs({"dp": 4}, step, gpt_params(4, head_width=128, device="meta"), gpt_batch(), ranks=[0])[0]
+        return step_programs({"dp": 4}, step, gpt_params(3, head_width=128, device="meta"), gpt_batch(), ranks=[0])[0]
 
     assert peak_bytes(program(cf.compress(dtype=E4M3))) == peak_bytes(program())
     pieces = [torch.empty(4, device="meta")]

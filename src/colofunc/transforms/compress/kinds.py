@@ -27,7 +27,7 @@ def movements(graph: Graph, sizes: dict[str, int]) -> Iterator[tuple[Node, str]]
             if move_of(node) in _SUMS:
                 yield node, "gradients"
         elif x not in computed:
-            if move_of(node) == "all_gather" and node.origin.step == -1 and _is_stored(x):
+            if move_of(node) == "all_gather" and not node.origin.source and _is_stored(x):  # the plan asks, and no op
                 yield node, "weights"
         elif len(x.shape) > 1 and x.shape[-1] > 1:  # and not a statistic of each row, as of a softmax or a norm
             yield node, "activations"
