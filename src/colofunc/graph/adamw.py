@@ -45,7 +45,7 @@ def adamw(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, *settings: Any) -
     direction, *new = moments(grad, mu, nu, corrections(step, b1, b2), b1, b2, eps)
     results = (-rate * (direction + weight_decay * param)).to(param.dtype), *new
     for condition in conditions:
-        results = tuple(torch.where(condition, x, old) for x, old in zip(results, (0, mu, nu)))
+        results = tuple(torch.where(condition, x, old) for x, old in zip(results, (mu.new_zeros(()), mu, nu)))
     return results
 
 
