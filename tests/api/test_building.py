@@ -82,6 +82,14 @@ def test_a_rank_holds_its_share_and_the_making_of_one_leaf(name, monkeypatch):
         torch.testing.assert_close(params, alone, rtol=0, atol=0)
 
 
+def test_pieces_on_two_axes_are_the_same_weights():
+    def work(mesh):
+        loss = stack(chain, cf.shard(params={"*": cf.P(None, "tp")}), cf.zero())
+        return cf.unshard(cf.train_step(loss, cf.optim.adamw(1e-2), mesh=mesh).init(own_generator, ROWS).params)
+
+    torch.testing.assert_close(simulate({"dp": 2, "tp": 2}, work, alike=True), [own_generator()] * 4, rtol=0, atol=0)
+
+
 def varied():
     own = torch.Generator().manual_seed(1)
     return [
@@ -205,13 +213,15 @@ def test_a_module_on_meta_starts_as_a_real_one_does(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-def test_real_leaves_stay_and_the_rest_trains_alike_on_any_mesh():
+def test_real_and_lazy_leaves_stay_and_the_rest_trains_alike_on_any_mesh(tmp_path):
     base = {f"base_model.model.{name}": x for name, x in cf.from_module(llama())[0].items() if "mlp" in name}
+    cf.checkpoint.save(tmp_path / "base", {name: x for name, x in base.items() if "up_proj" in name})
 
     def work(mesh, seed=0):
         params, apply = cf.from_module(lora(hollow(llama)))
         step = cf.train_step(cf.zero(lambda p, x: apply(p, input_ids=x, labels=x).loss), SGD, mesh=mesh)
-        state, metrics = step(step.init(params | base, TOKENS + 1, seed=seed), TOKENS + 1)
+        params |= base | cf.checkpoint.load(tmp_path / "base", lazy=True)
+        state, metrics = step(step.init(params, TOKENS + 1, seed=seed), TOKENS + 1)
         return cf.unshard(state.params), metrics["loss"]
 
     params, loss = work(None)

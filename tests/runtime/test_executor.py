@@ -60,3 +60,9 @@ def test_a_discarded_nan_is_no_fault_and_is_not_blamed(debugging):
 def test_a_nan_in_an_argument_is_told_apart(debugging):
     with pytest.raises(cf.Error, match=r"exp at .* already in an argument.*float32\[2\]"):
         cf.jit(lambda x: x.exp())(torch.tensor([torch.nan, 1.0]))
+
+
+def test_a_step_that_a_loss_scale_skips_is_no_fault(debugging):
+    loss = cf.precision(lambda w, x: (x @ w).sum(), compute=torch.float16, loss_scale="dynamic")
+    step, x = cf.train_step(loss, cf.optim.adamw(1e-2)), torch.tensor([[0.0, 1.0]])
+    assert step(step.init(torch.eye(2), x), x)[1]["skipped"]

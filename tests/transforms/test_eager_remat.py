@@ -275,7 +275,7 @@ def test_traced_under_a_gradient_inside_the_loss(model):
         return lambda w, x: remat(func.grad(lambda w: model(remat, w, x).square().sum()))(w).sin().sum()
 
     assert_close(cf.value_and_grad(loss(cf.remat))(W, X, seed=0), cf.value_and_grad(loss(lambda fn: fn))(W, X, seed=0))
-    if model not in (dropout, nested):  # a runner draws other masks
+    if model not in (dropout, nested, custom):  # a runner draws other masks
         assert_close(cf.value_and_grad(loss(cf.remat))(W, X), torch_value_and_grad(loss(lambda fn: fn), W, X))
 
 

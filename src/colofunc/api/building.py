@@ -128,7 +128,7 @@ def trace_hollow(leaves: Sequence[Tensor], paths: Sequence[str], mesh: Mesh) -> 
             indices[source.module][index] = source.name
 
     def build() -> dict[int, Tensor]:
-        found, unset = {}, []
+        found, unset = dict[int, Tensor](), []
         for module, names in indices.items():
             values = hollow.initial(module, list(names.values()))
             found |= {index: values[name].to(leaves[index].dtype) for index, name in names.items() if name in values}

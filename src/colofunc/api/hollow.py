@@ -39,7 +39,9 @@ class Source:
 
 def restorer(parts: Iterable[Module]) -> Callable[[], None]:
     """What a module keeps on itself while it is traced holds no data, and must not outlive the trace."""
-    saved = [(table, dict(table)) for part in parts for table in (vars(part), part._parameters, part._buffers)]
+    saved: list[Any] = [
+        (table, dict(table)) for part in parts for table in (vars(part), part._parameters, part._buffers)
+    ]
 
     def restore() -> None:
         for table, before in saved:
@@ -139,7 +141,7 @@ def _lora_modes(layer: Module, line: Iterable[Module]) -> dict[str, Any]:
     """How peft initialises each adapter of a LoRA layer. Its other ways read the base weights."""
     if not _takes(layer, "reset_lora_parameters", 2):
         return {}
-    configs = next((vars(part)["peft_config"] for part in line if "peft_config" in vars(part)), {})
+    configs: Any = next((vars(part)["peft_config"] for part in line if "peft_config" in vars(part)), {})
     modes = {name: getattr(configs.get(name), "init_lora_weights", True) for name in vars(layer)["r"]}
     return modes if all(mode in (True, False, "gaussian") for mode in modes.values()) else {}
 

@@ -104,10 +104,11 @@ def _rebuilt_buffers(module: torch.nn.Module, state: Mapping[str, Tensor]) -> di
     names = [name for name, x in module.named_buffers(remove_duplicate=False) if x.is_meta and name not in state]
     if not names or trace.active():
         return {}
-    with torch.device(cpu := torch.device("cpu")):
+    with torch.device(cpu := torch.device("cpu")), contextlib.suppress(Error):  # `apply` names those that it misses
         traced = trace_builder(lambda: hollow.initial(module, _one_for_each_slot(module, names)), Mesh(cpu))
         graph = traced.graph.pruned(list(traced.result.values()))
         return dict(zip(traced.result, trace.interpret(graph, [torch.tensor(0), torch.tensor(-1)], cpu)))
+    return {}
 
 
 @contextlib.contextmanager

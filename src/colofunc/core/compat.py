@@ -246,7 +246,8 @@ def in_place_of_truncated_normal(fill: Callable[..., Any]) -> Patch:
 
 def revived(tensor: torch.Tensor) -> torch.Tensor:
     """Without the wrappers of `torch.func` transforms that have ended."""
-    while torch._C._functorch.is_dead_tensor_wrapper(tensor):
+    functorch: Any = torch._C._functorch
+    while functorch.is_dead_tensor_wrapper(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 

@@ -24,12 +24,7 @@ def connect(program: Program, rank: int, device: torch.device) -> dict[Group, tr
 class Executable:
     def __init__(self, program: Program, transports: dict[Group, transport.Transport], device: torch.device) -> None:
         self._program, self._transports, self._device = program, transports, device
-        self._sources = [
-            "",
-            "",
-            "",
-            *(each.source for each in program.instructions),
-        ]  # the user's line for each of ours
+        self._sources = [""] * 3 + [each.source for each in program.instructions]  # by the number of our line
         self._run = self._compile(watched=False)
 
     @functools.cached_property

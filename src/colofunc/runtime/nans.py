@@ -23,7 +23,7 @@ class _Cause(NamedTuple):
     """The least is the one to blame."""
 
     received: bool  # it came out of communication, so another rank may know better
-    index: int  # of the instruction
+    position: int  # of the instruction
     text: str
 
 

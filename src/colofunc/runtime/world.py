@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -64,7 +64,7 @@ def start(store: dist.Store | None = None, report: Callable[[Stall], None] | Non
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)  # a crash in C then shows where Python was
     if store is not None and world_size() > 1:
-        atexit.register(Watch(store.clone(), lambda: timeout().total_seconds(), report).end)
+        atexit.register(Watch(cast(Any, store).clone(), lambda: timeout().total_seconds(), report).end)
 
 
 def _own_keys(store: dist.Store) -> dist.Store:

@@ -13,7 +13,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from numbers import Number
-from types import EllipsisType, NoneType
+from types import EllipsisType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -28,7 +28,7 @@ from colofunc.transforms.remat.replay import Replay, Settings, Slot, Step, found
 
 Tensor = torch.Tensor
 
-_PLAIN = Tensor | NoneType | EllipsisType | Number | str | slice | torch.Generator
+_PLAIN = Tensor | EllipsisType | Number | str | slice | torch.Generator | None
 _OPTIONS = torch.dtype | torch.device | torch.layout | torch.memory_format
 _WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|[lr]shift)__")
 _VIEWS = (Tensor.T, Tensor.mT, Tensor.H, Tensor.mH, Tensor.real, Tensor.imag, Tensor.data)
@@ -61,7 +61,7 @@ def _custom_function(apply: Function, kind: Any, /, *args: Any, **kwargs: Any) -
     if tape is None:
         return apply(kind, *args, **kwargs)
     with compat.only_function_modes([]):
-        args = tape.for_custom(kind, args)
+        args = tuple(tape.for_custom(kind, args))
     return apply(kind, *args, **kwargs)
 
 
