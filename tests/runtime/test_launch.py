@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import colofunc as cf
+from colofunc.runtime import ending
 
 
 def alive(pid):
@@ -80,6 +81,17 @@ def test_one_failing_rank_ends_them_all(name, tmp_path):
     assert [alive(int(path.name)) for path in tmp_path.iterdir()] == [False] * 3
     if name == "exception":
         assert "in rank 1" in str(caught.value.__cause__) and "    fail()" in str(caught.value.__cause__)
+
+
+def test_a_rank_sees_its_background_work_through(tmp_path):
+    def work(fails):
+        cf.checkpoint.save(tmp_path / "last", {"x": torch.ones(3)}, background=True)
+        ending.waits.append(lambda: fails and _raise(cf.Error, "disk full"))
+
+    with pytest.raises(cf.Error, match="disk full"):
+        cf.launch(work, 1, True)
+    cf.launch(work, 2, False)
+    assert cf.checkpoint.load(tmp_path / "last")["x"].tolist() == [1, 1, 1]
 
 
 def test_mistakes_are_named(monkeypatch):

@@ -28,7 +28,7 @@ import torch.distributed as dist
 
 from colofunc.core import compat
 from colofunc.core.errors import Error, check_count
-from colofunc.runtime import stopping, world
+from colofunc.runtime import ending, stopping, world
 from colofunc.runtime.watch import Stall
 
 Result = TypeVar("Result")
@@ -262,7 +262,9 @@ def _run_rank(pipe: Connection, folder: Path, environment: dict[str, str], share
         world.start(store, functools.partial(_note_stall, folder))
         fn, args, default_dtype = pickle.loads(work)
         torch.set_default_dtype(default_dtype)
-        payload = cloudpickle.dumps(fn(*args))
+        result = fn(*args)
+        ending.finish()  # a rank leaves without running what `atexit` holds
+        payload = cloudpickle.dumps(result)
     except BaseException as error:
         trace = traceback.format_exc()
         with contextlib.suppress(Exception):
