@@ -16,7 +16,7 @@ import torch
 
 import colofunc as cf
 from benchmarks import meters
-from colofunc.cli import text
+from colofunc.data.text import read_text
 from colofunc.models import gpt
 
 RANKS, ROWS, LENGTH = 2, 16, 64
@@ -74,7 +74,7 @@ def _train(run: str, tokens: torch.Tensor, steps: int) -> Result:
 
 
 def _tokens(data: Path | None) -> torch.Tensor:
-    content = text.read(data) if data else "".join(topics.values())
+    content = read_text(data) if data else "".join(topics.values())
     if len(content) < 20 * LENGTH:
         raise cf.Error(f"--data: {data} has {len(content)} characters, and a run needs {20 * LENGTH}.")
     return torch.tensor(list(map(ord, content))).unique(return_inverse=True)[1]

@@ -1,5 +1,8 @@
 import itertools
+import multiprocessing
+import os
 import random
+import signal
 import threading
 from collections import Counter
 
@@ -144,6 +147,20 @@ def test_workers_seed_the_global_generators_by_sample():
     take(first, 1)
     position, expected = first.position, take(first, 3)
     assert take(draws(2, position), 3) == expected and expected[0] != expected[1]
+
+
+@pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="needs to know who sent a signal")
+def test_only_its_rank_ends_a_worker():
+    def signalled(sample, _):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return sample
+
+    before = set(multiprocessing.active_children())
+    loader = Loader(range(99), 2, shuffle=False, workers=1, transform=signalled)
+    assert take(loader, 2) == [[0, 1], [2, 3]]
+    (worker,) = set(multiprocessing.active_children()) - before
+    loader.close()
+    assert not worker.is_alive()
 
 
 def test_a_failed_read_skips_nothing():

@@ -1,116 +1,90 @@
-"""What each rank of `colofunc train` runs: nanoGPT's CPU recipe, as a loop over public calls. Copy it and edit it."""
+"""What each rank of `colofunc train` runs: a loop over public calls. Copy it and edit it."""
 
-import dataclasses
-import functools
-import json
+import contextlib
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import optree
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 import colofunc as cf
-from colofunc.cli.text import Corpus, printable
-from colofunc.models import gpt
-
-MODEL = gpt.Config(length=64, layers=4, heads=4, width=128, bias=False, tanh_gelu=False)
-BATCH = 12
-MICROBATCHES = 3
-VALIDATE_EVERY = 500  # steps
-VALIDATION_WINDOWS = 2048  # at most, so that a large text does not take longer to validate than to train on
-VALIDATION_BATCH = 48
+from colofunc.cli import model as ours
+from colofunc.cli import pretrained, recipe
+from colofunc.cli.job import Job
+from colofunc.cli.report import Report, say
+from colofunc.cli.settings import OUR_MODELS
 
 
-def optimizer(steps: int) -> cf.optim.GradientTransformation:
-    warmup = min(100, steps // 10)
-    rate = cf.optim.warmup_cosine_decay_schedule(1e-3 / (warmup + 1), 1e-3, warmup, steps, end_value=1e-4)
+def run(job: Job, deadline: float | None) -> None:
+    settings, mesh = job.settings, job.mesh
+    with cf.stop_signal(seconds=deadline and max(deadline - time.time(), 0)) as should_stop:
+        build = ours.build if settings.model in OUR_MODELS else pretrained.build
+        model = build(settings, job.model.config, mesh, resumed=job.checkpoint is not None)
+        loss = recipe.transformed(model.loss, model.layouts, settings, mesh)
+        step = cf.train_step(loss, recipe.optimizer(settings), mesh=mesh, metrics=recipe.metrics(settings))
+        evaluate, rate = cf.jit(loss, mesh=mesh), recipe.learning_rate(settings)
 
-    def matrices(params: Any) -> Any:
-        return optree.tree_map(lambda leaf: leaf.dim() > 1, params)
-
-    adamw = cf.optim.adamw(rate, 0.9, 0.99, weight_decay=0.1, mask=matrices)
-    return cf.optim.chain(cf.optim.clip_by_global_norm(1.0), adamw)
-
-
-def parallel(loss: Callable[..., Tensor], config: gpt.Config, mesh: cf.Mesh) -> Callable[..., Tensor]:
-    """The same loss, with a transform for each axis of the mesh."""
-    if mesh.shape.get("tp", 1) > 1:
-        loss = cf.shard(loss, params=gpt.layouts(config))
-    if mesh.shape.get("pp", 1) > 1:
-        loss = cf.pipeline(loss, axis="pp", microbatches=MICROBATCHES)
-    if mesh.shape.get("dp", 1) > 1:
-        loss = cf.zero(loss, axis="dp", stage=1)
-    return loss
-
-
-def windows(tokens: Tensor, starts: Tensor) -> dict[str, Tensor]:
-    rows = tokens[starts[:, None] + torch.arange(MODEL.length + 1)].long()
-    return {"tokens": rows[:, :-1], "targets": rows[:, 1:]}
-
-
-def validate(evaluate: Callable[[dict[str, Tensor]], Tensor], tokens: Tensor) -> float:
-    """The mean loss on the text cut into windows, or on an even spread of them if there are too many."""
-    starts = torch.arange(0, len(tokens) - MODEL.length, MODEL.length)
-    starts, total = starts[:: -(-len(starts) // VALIDATION_WINDOWS)], 0.0
-    for chunk in starts.split(VALIDATION_BATCH):
-        # The last batch is padded with rows that the loss ignores, so one program serves all of them.
-        padding = (0, 0, 0, VALIDATION_BATCH - len(chunk))
-        batch = windows(tokens, chunk)
-        batch = {"tokens": F.pad(batch["tokens"], padding), "targets": F.pad(batch["targets"], padding, value=-100)}
-        total += evaluate(batch).item() * len(chunk)
-    return total / len(starts)
-
-
-def sample(params: gpt.Params, config: gpt.Config, corpus: Corpus, generator: torch.Generator) -> str:
-    """300 characters that continue the start of the held-out text."""
-    tokens = corpus.held_out[: config.length].long()
-    for _ in range(300):
-        logits = gpt.apply(params, tokens[None, -config.length :].to(params["embed"].device), config)[0, -1]
-        tokens = torch.cat([tokens, torch.multinomial((logits.cpu() / 0.8).softmax(-1), 1, generator=generator)])
-    return "".join(corpus.alphabet[token] for token in tokens[config.length :].tolist())
-
-
-def run(corpus: Corpus, mesh: cf.Mesh, steps: int, seed: int, log: Path | None) -> None:
-    """Trains on the mesh. Rank 0 alone appends to `log`, and prints."""
-    config, leader = dataclasses.replace(MODEL, vocabulary=len(corpus.alphabet)), cf.rank() == 0
-    generator = torch.Generator().manual_seed(seed)  # every rank draws the whole batch, and the step takes its rows
-
-    def draw() -> dict[str, Tensor]:
-        return windows(corpus.train, torch.randint(len(corpus.train) - config.length, (BATCH,), generator=generator))
-
-    loss = parallel(gpt.loss, config, mesh)
-    step, evaluate = cf.train_step(loss, optimizer(steps), mesh=mesh), cf.jit(loss, mesh=mesh)
-    batch = draw()
-    state = step.init(functools.partial(gpt.init, config), batch, config, seed=seed)
-    if leader:
+        rows, held_out = job.corpus.rows(settings, job.model.vocabulary)
+        loader, sizes = recipe.loader(settings, job.model, job.corpus.tokenizer, mesh), recipe.batch_size(settings)
+        state, position = step.init(model.params, next(loader(rows, sizes)), seed=settings.seed), None
+        if job.checkpoint:  # lazily, so that the first state is gone before this one is read
+            saved = cf.checkpoint.load(job.checkpoint, like={"state": state, "data": None, "run": None}, lazy=True)
+            state, position = saved["state"], saved["data"]
+        batches = loader(rows, sizes, position=position)
         size = sum(leaf.numel() for leaf in optree.tree_leaves(state.params))
-        print(f"Training {size:,} parameters on {len(corpus.train):,} characters, on {mesh}.", flush=True)
+        say(f"Training {size:,} parameters on {job.corpus.size(settings):,} tokens, on {mesh}.")
 
-    seconds, shown = 0.0, {}
-    with tqdm(range(1, steps + 1), unit="step", mininterval=0.5, disable=not leader) as bar:
-        for number in bar:
-            started = time.perf_counter()
-            state, metrics = step(state, batch, config)
-            record, batch = {"step": number, "loss": metrics["loss"].item()}, draw()
-            shown["loss"] = f"{record['loss']:.3f}"
-            if number > 1:  # the first step compiles
-                seconds += time.perf_counter() - started
-                shown["tokens/s"] = f"{(number - 1) * BATCH * config.length / seconds:.0f}"
-            if number % VALIDATE_EVERY == 0 or number == steps:
-                held_out_loss = functools.partial(evaluate, state.params, config=config, training=False)
-                record["val_loss"] = validate(held_out_loss, corpus.held_out)
-                shown["val_loss"] = f"{record['val_loss']:.3f}"
-            bar.set_postfix(shown, refresh=False)
-            if leader and log:
-                with log.open("a") as file:
-                    print(json.dumps(record), file=file)
+        with contextlib.closing(Report(job.out, job.start, settings.steps, mesh.device.type == "cpu")) as report:
+            for number in range(job.start + 1, settings.steps + 1):
+                state, metrics = step(state, batch := next(batches))
+                tokens, finished = batches.position["samples"] * settings.length, number == settings.steps
+                record = {"step": number, **metrics, "lr": rate(number - 1), "tokens": tokens}
+                if held_out and (finished or due(number, settings.eval_every)):
+                    validation = loader(held_out, settings.batch, shuffle=False, epochs=1, last="pad")
+                    record["val_loss"] = validate(evaluate, state.params, validation)
+                report.add(record, batch["tokens"].numel())
 
-    params = cf.unshard(state.params)
-    if leader:
-        report = f"Validation loss {record['val_loss']:.4f}. Metrics are in {log}. A sample:\n\n"
-        print(printable(report + sample(params, config, corpus, generator)))
+                last = should_stop() or finished
+                if last or due(number, settings.save_every):
+                    report.sync()
+                    path = job.out / "checkpoints" / f"step-{number}"
+                    tree = {"state": state, "data": batches.position, "run": job.run}
+                    # A background save holds a copy of the state on the host, where offloading leaves no room.
+                    cf.checkpoint.save(
+                        path, tree, background=not (last or settings.offload), keep=settings.keep or None
+                    )
+                if last:
+                    break
+
+    if not finished:
+        return say(f"Stopped at step {number}, and saved {path}. To go on, run it again with --out {job.out}.")
+    result = f"Validation loss {record['val_loss']:.4f}. " if held_out else ""
+    say(f"{result}Saved {path}. Metrics and the loss curve are in {job.out}.")
+    characters = 300 * (size < 1e9) if settings.sample is None else settings.sample
+    if characters and job.corpus.tokenizer and not job.model.masked:
+        params, prompt = cf.unshard(state.params), (held_out or rows)[0]["tokens"]
+        if cf.rank() == 0:
+            say(f"A sample:\n\n{sample(model.logits, params, prompt, job.corpus.tokenizer, characters, settings.seed)}")
+
+
+def due(number: int, every: int) -> bool:
+    return every > 0 and number % every == 0
+
+
+def validate(evaluate: Callable[..., Tensor], params: Any, batches: Iterable[dict[str, Tensor]]) -> float:
+    """The mean loss of all the targets."""
+    found = [(evaluate(params, batch, training=False), (batch["targets"] != -100).sum()) for batch in batches]
+    losses, counts = (torch.stack(column).double() for column in zip(*found))
+    return ((losses * counts)[counts > 0].sum() / counts.sum()).item()
+
+
+def sample(logits: Any, params: Any, window: Tensor, tokenizer: cf.data.Tokenizer, characters: int, seed: int) -> str:
+    """Text that follows the window, at temperature 0.8."""
+    generator, tokens, known = torch.Generator().manual_seed(seed), list[int](), tokenizer.vocabulary
+    predict = cf.jit(lambda params, window: (logits(params, window[None])[0, -1, :known] / 0.8).softmax(-1))
+    while len(text := tokenizer.decode(tokens)) < characters and len(tokens) < 4 * characters:
+        token = torch.multinomial(predict(params, window).cpu(), 1, generator=generator)
+        window, tokens = torch.cat([window[1:], token]), [*tokens, int(token)]
+    return text[:characters]

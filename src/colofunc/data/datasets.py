@@ -72,7 +72,7 @@ def pack(
 
 class _Packed(Dataset[dict[str, Tensor]]):
     def __init__(self, source: Any, length: int, stride: int, vocabulary: int | None, positions: bool) -> None:
-        self.source = [source] if isinstance(source, numpy.ndarray | Tensor) and source.ndim == 1 else source
+        self.source: Any = [source] if isinstance(source, numpy.ndarray | Tensor) and source.ndim == 1 else source
         self.length, self.stride, self.vocabulary, self.positions = length, stride, vocabulary, positions
         self.starts = None
         if not isinstance(source, IndexedDataset):  # which has them on disk

@@ -2,6 +2,9 @@
 
 import collections
 import itertools
+import os
+import signal
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -133,7 +136,8 @@ class Loader:
 def _read(reader: Reader, draws: Iterator[Draw], prefetch: int, workers: int) -> Generator[Any, None, None]:
     if workers:
         options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": max(prefetch, 1), "collate_fn": _same}
-        yield from DataLoader(reader, None, sampler=draws, generator=torch.Generator(), **options)  # type: ignore[arg-type]
+        options |= {"dataset": reader, "sampler": draws, "worker_init_fn": _outlast_signals}
+        yield from DataLoader(batch_size=None, generator=torch.Generator(), **options)
     elif not prefetch:
         yield from map(reader.__getitem__, draws)
     else:
@@ -146,6 +150,20 @@ def _read(reader: Reader, draws: Iterator[Draw], prefetch: int, workers: int) ->
                 yield found
         finally:
             thread.shutdown(wait=False, cancel_futures=True)
+
+
+def _outlast_signals(worker: int) -> None:
+    """torchrun and Slurm signal a rank's workers too, while it still needs batches. Only the rank ends its workers."""
+
+    def watch() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _same(found: Any) -> Any:

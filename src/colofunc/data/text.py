@@ -34,8 +34,13 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Places to cut, best first. Tokenizers do not merge across the first, and few do across the second.
 _CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*[^\W_](?= )", r".*\S\n(?=\S)", r".*\S(?=\s)", r".*")]
 
-# A byte that is not text becomes a lone surrogate, and is reported once its line is known.
-codecs.register_error("colofunc", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore[attr-defined]
+
+def _marked(error: Any) -> tuple[str, int]:
+    """A byte that is not text becomes a lone surrogate, and is reported once its line is known."""
+    return chr(0xDC00 + error.object[error.start]), error.end
+
+
+codecs.register_error("colofunc", _marked)
 
 
 def read_documents(path: Path, documents: str | None, key: str, encoding: str) -> Iterator[Iterator[str]]:
@@ -53,6 +58,11 @@ def read_documents(path: Path, documents: str | None, key: str, encoding: str) -
             yield itertools.chain([head], pieces)
     if not found:
         raise Error(f"{path} is {'blank' if first else 'empty'}. Give a file with text in it.")
+
+
+def read_text(path: Path) -> str:
+    """All of a small file."""
+    return "".join(_blocks(path, "utf-8"))
 
 
 def _blocks(path: Path, encoding: str) -> Iterator[str]:

@@ -1,0 +1,90 @@
+"""A run's folder: claiming it, and what it says of the run so far."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import colofunc as cf
+
+METRICS, RUN, CHECKPOINTS = "metrics.jsonl", "run.json", "checkpoints"
+TOKENS = ".colofunc-tokens"  # of text, while the run lasts
+_LOCK_SECONDS = 2  # a run that was just killed may need a moment to go
+
+
+@contextlib.contextmanager
+def claimed(given: str | None) -> Iterator[Path]:
+    """The folder, which no other run can use meanwhile. If the block fails before any step, what it made is removed."""
+    out = (
+        Path(given) if given else next(x for n in itertools.count(1) if not os.path.lexists(x := Path("runs", str(n))))
+    )
+    made = [path for path in (out / RUN, out / METRICS, out, *out.parents) if not os.path.lexists(path)]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        log = (out / METRICS).open("ab")
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise cf.Error(f"--out: cannot write in {out}: {cause}. Name another folder.") from error
+    with log:
+        _lock(log, out)
+        try:
+            shutil.rmtree(out / TOKENS, ignore_errors=True)
+            yield out
+        finally:
+            shutil.rmtree(out / TOKENS, ignore_errors=True)
+            for path in [] if os.fstat(log.fileno()).st_size else made:
+                with contextlib.suppress(OSError):
+                    path.rmdir() if path.is_dir() else path.unlink()
+
+
+def _lock(file: IO[bytes], out: Path) -> None:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                return  # a file system with no locks
+        if time.monotonic() > deadline:
+            raise cf.Error(f"--out: another run is using {out}. Stop that one, or name another folder.")
+        time.sleep(0.05)
+
+
+def earlier_run(out: Path, checkpoint: Path | None) -> tuple[dict[str, Any], int]:
+    """What was noted of the run that is there, if it has made a step, and the step to go on from."""
+    if checkpoint:
+        saved = cf.checkpoint.load(checkpoint, lazy=True)
+        with contextlib.suppress(LookupError, TypeError):
+            if saved["run"]["digest"]:
+                return saved["run"], saved["data"]["batches"]
+        raise cf.Error(f"--out: {checkpoint} was not saved by `colofunc train`. Name another folder.")
+    logged = (out / METRICS).stat().st_size > 0
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if (run := json.loads((out / RUN).read_bytes()))["digest"]:
+            return run if logged else {}, 0
+    if logged or (out / RUN).exists():
+        found = out / (METRICS if logged else RUN)
+        raise cf.Error(
+            f"--out: {out} already has a run, which cannot be resumed. Name another folder, or delete {found}."
+        )
+    return {}, 0
+
+
+def note_run(out: Path, run: dict[str, Any]) -> None:
+    replace(out / RUN, json.dumps(run, indent=1, default=str) + "\n")
+
+
+def replace(path: Path, text: str) -> None:
+    """A reader, or a kill, finds the old text or the new."""
+    with (draft := path.with_name(f".{path.name}.new")).open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
