@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import survival
-from colofunc.cli import main
+from colofunc.cli import main, train
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 
@@ -21,6 +21,7 @@ def steps_of(records):
     return [record["step"] for record in records]
 
 
+@pytest.mark.filterwarnings("ignore:latest.. passes over")
 def test_a_run_goes_back_to_its_last_checkpoint_and_logs_each_step_once(trainer, capsys):
     expected = trainer("--steps 7 --save-every 2 --keep 3 --eval-every 3 --dropout 0.5")
     saved = trainer.out / "checkpoints"
@@ -34,6 +35,11 @@ def test_a_run_goes_back_to_its_last_checkpoint_and_logs_each_step_once(trainer,
     events = EventAccumulator(str(trainer.out / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("loss")] == steps_of(expected)
     assert trainer() == expected and "has made 7 steps" in capsys.readouterr().out
+    assert main(["train", "--out", str(saved)]) == 2 and "Name the run's folder" in capsys.readouterr().err
+
+    with mock.patch.object(train, "run"):  # a start that dies before it saves
+        trainer("--steps 8")
+    assert steps_of(trainer()) == [*range(1, 9)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

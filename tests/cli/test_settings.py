@@ -67,6 +67,7 @@ def refusal(words, capsys):
         ("--lr nan", "--lr must be a number"),
         ("--dropout 1", "at least 0 and below 1"),
         ("--warmup 5000", "less than --decay-steps"),
+        ("--min-lr 0.1", "must not exceed --lr 0.001"),
         ("--time-limit soon", "'soon' is not a time"),
         ("--epochs 3", "unrecognized arguments: --epochs"),
         ("--batch-size 3", "Did you mean --batch?"),
@@ -121,7 +122,7 @@ def test_a_run_remembers_its_meaning_and_refuses_another(jobs, capsys):
     assert main(["train", *["--data", "a.txt", "--out", "run", "--steps", "50", "--lr", "0.5", "--mesh", "dp=2"]]) == 0
     message = refusal("--out run --lr 0.25 --batch 6 --seed 0", capsys)
     assert "--lr  was 0.5, and is now 0.25" in message and "--batch  was 12" in message and "--seed" not in message
-    Path("b.txt").write_bytes(Path("a.txt").read_bytes()[::-1].replace(b"\xe2", b"").decode("ascii", "ignore").encode())
+    Path("b.txt").write_bytes(Path("a.txt").read_bytes().replace(b"the", b"eht", 1))
     assert "run on other tokens, which came from" in refusal("--out run --data b.txt", capsys)
 
     Path("a.txt").rename("moved.txt")

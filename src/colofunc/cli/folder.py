@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import colofunc as cf
+from colofunc.cli.options import FIELDS
+from colofunc.cli.settings import KEPT
 
 METRICS, RUN, CHECKPOINTS = "metrics.jsonl", "run.json", "checkpoints"
 TOKENS = ".colofunc-tokens"  # of text, while the run lasts
@@ -59,22 +61,24 @@ def _lock(file: IO[bytes], out: Path) -> None:
 
 def earlier_run(out: Path, checkpoint: Path | None) -> tuple[dict[str, Any], int]:
     """What was noted of the run that is there, if it has made a step, and the step to go on from."""
+    if (out / "manifest.json").exists() or any(out.glob("step-*/manifest.json")):
+        raise cf.Error(f"--out: {out} is a checkpoint, or holds some. Name the run's folder, which has {METRICS}.")
+    noted: dict[str, Any] = {}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        noted = found if (found := json.loads((out / RUN).read_bytes()))["digest"] else {}
     if checkpoint:
         saved = cf.checkpoint.load(checkpoint, lazy=True)
         with contextlib.suppress(LookupError, TypeError):
-            if saved["run"]["digest"]:
-                return saved["run"], saved["data"]["batches"]
+            # A later start may have changed what may change, such as the steps, and died before it saved.
+            later = noted if noted.get("digest") == saved["run"]["digest"] else {}
+            kept = {name: later[name] for name in later.keys() & FIELDS if FIELDS[name].metadata["again"] == KEPT}
+            return saved["run"] | kept, saved["data"]["batches"]
         raise cf.Error(f"--out: {checkpoint} was not saved by `colofunc train`. Name another folder.")
     logged = (out / METRICS).stat().st_size > 0
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        if (run := json.loads((out / RUN).read_bytes()))["digest"]:
-            return run if logged else {}, 0
-    if logged or (out / RUN).exists():
-        found = out / (METRICS if logged else RUN)
-        raise cf.Error(
-            f"--out: {out} already has a run, which cannot be resumed. Name another folder, or delete {found}."
-        )
-    return {}, 0
+    if not noted and (logged or (out / RUN).exists()):
+        file = out / (METRICS if logged else RUN)
+        raise cf.Error(f"--out: {out} already has a run, which cannot be resumed. Name another, or delete {file}.")
+    return noted if logged else {}, 0
 
 
 def note_run(out: Path, run: dict[str, Any]) -> None:

@@ -98,6 +98,8 @@ def _check(settings: Settings, mesh: cf.Mesh, described: model.Description) -> N
             raise cf.Error(f"--mesh: {axis}={ranks} is more ranks than the {most[axis][0]} {most[axis][1]} to share.")
     if (settings.warmup or 0) >= (settings.decay_steps or 0):
         raise cf.Error(f"--warmup {settings.warmup} must be less than --decay-steps, which is {settings.decay_steps}.")
+    if (settings.min_lr or 0) > (settings.lr or 0):
+        raise cf.Error(f"--min-lr {settings.min_lr} must not exceed --lr {settings.lr}.")
     if settings.remat and settings.remat_budget:
         raise cf.Error("--remat-budget chooses what is computed again, and so does --remat. Give one of them.")
     if not settings.zero and settings.offload:

@@ -84,7 +84,7 @@ class Report:
                 if not math.isfinite(record.get(name, 0)):
                     raise cf.Error(
                         f"The {name} is {record[name]} at step {record['step']}, so the run stops, and saves nothing "
-                        "more. The same command with --debug-nans finds the cause. A lower --lr may be the remedy."
+                        "more. The same command with --debug-nans finds the cause. A new run may need a lower --lr."
                     )
 
     def _log(self, record: dict[str, Any]) -> None:

@@ -94,7 +94,7 @@ def _on_rank_0(mesh: cf.Mesh, work: Callable[[], Result]) -> Result:
 
 def _say_resumed(job: Job) -> None:
     settings = job.settings
-    say(f"Resuming from {job.checkpoint}, with the settings in {job.out / folder.RUN}.")
+    say(f"Resuming from {job.checkpoint}, with that run's settings.")
     if settings.steps != settings.decay_steps and settings.lr_schedule in ("cosine", "linear", "wsd"):
         say(
             f"The learning rate keeps its schedule, which ends at step {settings.decay_steps} with {settings.min_lr:g}."
