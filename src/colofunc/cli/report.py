@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from colofunc.cli import curve, folder
 from colofunc.cli.text import printable
 
 _SYNC_EVERY = 20  # steps, on a GPU: reading a metric makes the host wait for the device
+
+tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is killed would leak
 
 
 def say(text: str) -> None:

@@ -78,7 +78,7 @@ class Settings:
     zero: int | None = _one(None, FREE, (0, 1, 2, 3), "ZeRO's stage over dp (default: 1)")
     zero_keep: str = _one("action", FREE, ("action", "step"), "how long whole weights and gradients live")
     offload: str | None = _one(None, FREE, ("cpu", "disk"), "where weights and moments are kept")
-    offload_budget: str | None = _one(None, FREE, "BYTES", "of them that stay on the device, such as 20GiB")
+    offload_budget: str | None = _one(None, FREE, "BYTES", "of the device, such as 20GiB: what fits stays there")
     offload_folder: str | None = _one(None, FREE, "DIR", "for what goes to disk")
     accumulate: int = _one(1, FREE, "N", "passes in which a batch is run", 1)
     microbatches: int | None = _one(None, FREE, "N", "in the pipeline (default: 3)", 1)
