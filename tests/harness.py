@@ -16,7 +16,7 @@ from colofunc.api.jit import gradient_job
 from colofunc.api.placed import Cell, Placed, form_of
 from colofunc.compiler.tracing import wrapped
 from colofunc.core import tree
-from colofunc.core.program import Register, Start, Wait, registers
+from colofunc.core.program import Move, Register, Start, Wait, registers
 from colofunc.graph.ir import Value
 
 META = torch.device("meta")
@@ -198,8 +198,14 @@ def _start_alone(call, tensors, into=()):
     ], tensors
 
 
+def _move_alone(call, source, x):
+    """Likewise. A copy off the device hides in an iterator, which the count of live tensors passes over."""
+    copy = [_empty(source)]
+    return iter(copy) if call.to else copy, () if source.place else x
+
+
 def run_on_meta(program):
-    """Runs a program alone on meta tensors, and yields the live tensors after each instruction."""
+    """Runs a program alone on meta tensors, and yields those alive on the device after each instruction."""
     live = {register: _empty(register) for register in (*program.inputs, *program.constants) if register}
 
     def bound(item):
@@ -207,6 +213,8 @@ def run_on_meta(program):
 
     for each in program.instructions:
         call = functools.partial(_start_alone, each.call) if isinstance(each.call, Start) else each.call
+        if isinstance(call, Move):
+            call = functools.partial(_move_alone, call, each.args[0])
         args, kwargs = map(bound, each.args), {name: bound(item) for name, item in each.kwargs.items()}
         found = next(args)[0] if isinstance(call, Wait) else call(*args, **kwargs)
         pairs = [(each.results, found)] if isinstance(each.results, Register) else zip(each.results, found)
@@ -216,7 +224,8 @@ def run_on_meta(program):
                     each
                 )
                 live[register] = x
-        yield optree.tree_leaves(list(live.values()))
+        held = optree.tree_leaves([x for register, x in live.items() if not register.place])
+        yield [x for x in held if isinstance(x, torch.Tensor)]
         for register in each.frees:
             del live[register]
 

@@ -33,7 +33,7 @@ from colofunc.transforms.compress import compress
 from colofunc.transforms.freeze import freeze
 from colofunc.transforms.pipeline import pipeline, stage_boundary
 from colofunc.transforms.precision import DynamicScale, precision
-from colofunc.transforms.remat import remat
+from colofunc.transforms.remat import named, remat
 from colofunc.transforms.shard import shard
 from colofunc.transforms.zero import zero
 
@@ -60,6 +60,7 @@ __all__ = [
     "launch",
     "local",
     "models",
+    "named",
     "nn",
     "optim",
     "parts",

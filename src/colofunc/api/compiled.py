@@ -31,6 +31,8 @@ class Compiled:
 
         graph = job.planned.problem.graph
         self._layouts = [value.layout if used else None for value, used in zip(built.graph.inputs, self.program.inputs)]
+        host = torch.device("cpu") if self.device.type != "meta" else self.device
+        self._devices = [register and (host if register.place else self.device) for register in self.program.inputs]
         self._donated = [index for index, value in enumerate(graph.inputs) if value in job.donated]
         position = {value: index for index, value in enumerate(graph.outputs)}
         self._written = {graph.inputs.index(old): position[new] for old, new in job.written.items()}
@@ -54,7 +56,7 @@ class Compiled:
             if Lazy in map(type, tensors):
                 inputs = self._read(tensors)
             else:
-                inputs = list(map(self._piece, tensors, self._layouts))
+                inputs = list(map(self._piece, tensors, self._layouts, self._devices))
             if self._donated:
                 self._donate(tensors, inputs)
             targets = {index: self._target(tensors[index]) for index in self._written}
@@ -74,19 +76,20 @@ class Compiled:
 
     def _read(self, tensors: Sequence[Any]) -> list[Tensor | None]:
         with together(math.prod(self._sizes.values()) > 1):
-            return list(map(self._piece, tensors, self._layouts))
+            return list(map(self._piece, tensors, self._layouts, self._devices))
 
-    def _piece(self, tensor: Any, layout: Layout | None) -> Tensor | None:
-        if type(tensor) is Placed:
-            return tensor.cell.get()
+    def _piece(self, tensor: Any, layout: Layout | None, device: torch.device | None) -> Tensor | None:
+        if type(tensor) is Placed:  # another program may have left it off the device, or on it
+            piece = tensor.cell.get()
+            return piece if piece is None or device in (None, piece.device) else piece.to(device)
         if layout is None:
             return None
         if not isinstance(tensor, Tensor):
             return torch.full((), tensor, dtype=torch.int64, device=self.device)
         if type(tensor) is Lazy:
-            return tensor.piece(layout, self._sizes, self._at).to(self.device)
+            return tensor.piece(layout, self._sizes, self._at).to(device)
         piece = layout.piece(tensor.detach() if tensor.requires_grad else tensor, self._sizes, self._at)
-        return piece.to(self.device, non_blocking=tensor.is_cpu)
+        return piece.to(device, non_blocking=tensor.is_cpu)
 
     def _donate(self, tensors: Sequence[Any], inputs: list[Tensor | None]) -> None:
         """A buffer that another argument shares, or whose elements do, must survive: the program gets a copy."""

@@ -1,5 +1,7 @@
 """What a runner asks of the compiler: a planned graph, and what becomes of its inputs and outputs."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +12,7 @@ from colofunc.core import tree
 from colofunc.core.layout import Layout
 from colofunc.graph.builder import Builder
 from colofunc.graph.ir import Origin, Value
+from colofunc.graph.transform import Offload
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Job:
     donated: dict[Value, Value | None] = field(default_factory=dict)  # with the output that succeeds each
     written: dict[Value, Value] = field(default_factory=dict)  # inputs whose tensors get a new value
     zeros: dict[Value, Layout] = field(default_factory=dict)  # results that are zero, and take no memory
+    state: list[tuple[Value | None, Value | None]] | None = None  # what may be offloaded, before and after; the params
     plain: bool = False  # whether the results are whole, plain tensors
 
     def lay(self, value: Value, layout: Layout) -> Value:
@@ -30,8 +34,15 @@ class Job:
         self.planned.problem.fixed[placed := builder.place(value)] = layout
         return placed
 
+    def offload(self, offload: Offload | None, before: Sequence[Value], after: Sequence[Value]) -> None:
+        """Says which inputs and outputs are state. Lists of one length pair each tensor's old and new value."""
+        self.planned = dataclasses.replace(self.planned, offload=offload)
+        apart = [*((value, None) for value in before), *((None, value) for value in after)]
+        self.state = [*zip(before, after)] if len(before) == len(after) else [*apart]
+
     def build(self, sizes: dict[str, int], rank: int, device: torch.device) -> Built:
         problem = self.planned.problem
         outputs = [leaf for leaf in tree.leaves(self.result) if isinstance(leaf, Value) and leaf not in self.zeros]
         problem.graph = problem.graph.pruned(list(dict.fromkeys([*self.written.values(), *outputs])))
-        return build(self.planned, sizes, rank, device, self.donated)
+        state = [(value, None) for value in self.planned.params] if self.state is None else self.state
+        return build(self.planned, sizes, rank, device, self.donated, state)

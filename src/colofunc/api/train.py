@@ -24,7 +24,7 @@ from colofunc.core.layout import REPLICATED, Layout, Owned
 from colofunc.core.mesh import Mesh
 from colofunc.core.tree import Tree
 from colofunc.graph.ir import Graph, Value
-from colofunc.graph.transform import Leaf, Plan, scaling_of
+from colofunc.graph.transform import Leaf, Offload, Plan, scaling_of
 
 
 class TrainStep:
@@ -114,6 +114,9 @@ class TrainStep:
         self._batch_axes = next((axes for axes in batch if 0 in axes.values()), {})
         first = first_state(self._optimizer, call, builder, leaves[:count], trained, mesh)
         terms.check_layouts(first.result.opt_state, {leaf.path: leaf.moments for leaf in leaves[:count]}, mesh.shape)
+        if offload := job.planned.offload:  # the first step brings to the device what a budget leaves there
+            given = first.planned.problem.graph.inputs[: 0 if builder else count]
+            first.offload(Offload(offload.store), given, values_of(first.result))
         return first
 
     def _step_job(self, call: Call, mesh: Mesh, started: Sequence[bool] = ()) -> Job:
@@ -160,7 +163,8 @@ class TrainStep:
         fixed = {value: layout or REPLICATED for value, layout in zip(values_of(args), call.layouts)}
         job = Job(planning.unscheduled(Graph(values_of(args)), mesh.shape, fixed))
         leaves = [Leaf(path, value, fixed[value]) for path, value in _by_path(state.params)]
-        planning.lay_out(Plan(Graph(), mesh.shape, leaves, [], []), self._transforms)
+        planning.lay_out(plan := Plan(Graph(), mesh.shape, leaves, [], []), self._transforms)
+        job.offload(plan.offload, [], [])
         floating = [leaf.value.dtype.is_floating_point for leaf in leaves]
         trained, given = self._trained.get(tree.flatten(state.params)[1], floating), dict(_by_path(grads))
 
@@ -180,6 +184,7 @@ class TrainStep:
         self, job: Job, state: TrainState, params: list[Param], call: Call, mesh: Mesh, metrics: Function | None
     ) -> tuple[TrainState, dict[str, Any]]:
         new, extra = append_update(job, self._optimizer, state, params, mesh.device, metrics)
+        job.offload(job.planned.offload, values_of(state), values_of(new))
         if self._donate:
             successors = dict(zip(values_of(state.params), values_of(new.params)))
             job.donated = {x: successors.get(x) for x, form in zip(values_of(state), call.forms) if form.mesh}

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,12 +14,15 @@ from colofunc.compiler.memory import Memory
 from colofunc.compiler.overlap import bucket_bytes, overlap
 from colofunc.compiler.planning import Planned
 from colofunc.compiler.recompute import recompute
+from colofunc.compiler.residency import Residency
 from colofunc.compiler.traffic import participants
 from colofunc.compiler.unroll import unroll
 from colofunc.core.mesh import coordinates
 from colofunc.core.program import Group, Program, registers
+from colofunc.core.stores import Store
+from colofunc.graph import ops
 from colofunc.graph.cost import flops
-from colofunc.graph.ir import Graph, Node, Value, replace_values
+from colofunc.graph.ir import Graph, Node, Value, replace_values, viewed
 from colofunc.partition.partition import partition
 
 
@@ -32,12 +35,20 @@ class Built:
 
 
 def build(
-    planned: Planned, mesh: dict[str, int], rank: int, device: torch.device, donated: Mapping[Value, Value | None]
+    planned: Planned,
+    mesh: dict[str, int],
+    rank: int,
+    device: torch.device,
+    donated: Mapping[Value, Value | None],
+    state: Sequence[tuple[Value | None, Value | None]],
 ) -> Built:
-    """`donated` has the inputs whose memory the program may take, each with the output that succeeds it, if any."""
+    """`donated` has the inputs whose memory the program may take, each with the output that succeeds it, if any.
+
+    `state` has the input and the output of each tensor that offloading applies to.
+    """
     source, space = planned.problem.graph, planned.problem.space
     partitioned = partition(planned.problem)
-    graph = recompute(partitioned.graph)
+    graph = recompute(partitioned.graph, planned)
     for transform in planned.transforms:
         graph = transform.wire(graph, space.sizes)
     graph = fuse_updates(graph)
@@ -52,18 +63,39 @@ def build(
     held = [value for value in graph.inputs if value.layout.holds(lowering.at)]
     state_bytes = sum(math.prod(v.layout.local_shape(v.shape, space.sizes, {})) * v.dtype.itemsize for v in held)
     tasks = fuse_sums(overlap(lowering.tasks, bucket_bytes(state_bytes)), results)
-    memory = Memory(tasks, results, {register for value in donated if (register := lowering.given(inputs[value]))})
+    given = [lowering.given(value) for value in graph.inputs]
+    taken = {register for value in donated if (register := lowering.given(inputs[value]))}
+    saved = {x: node.args[1] for node in graph.nodes if node.op is ops.STOW for x in lowering.made[node.outputs[0]]}
+    if saved or planned.offload:
+        position = {value: index for index, value in enumerate(source.outputs)}
+        pairs = [(old and lowering.given(inputs[old]), results[position[new]] if new else None) for old, new in state]
+        groups = [[x for x in pair if x and x.shape] for pair in pairs] + [lowering.made[x] for x in _gradients(graph)]
+        stored = {position[new] for _, new in state if new}
+        residency = Residency(tasks, {*filter(None, given)}, taken, results, saved, [*filter(None, groups)], stored)
+        offloaded, memory = residency.planned(planned.offload)
+        given = [register and offloaded.inputs.get(register, register) for register in given]
+        taken = {offloaded.inputs.get(register, register) for register in taken}
+    else:
+        memory = Memory(tasks, results, taken)
 
     read = {register for each in memory.instructions for register in registers((each.args, each.kwargs))}
+    read.update(filter(None, memory.outputs))
     program = Program(
-        inputs=tuple(register if (register := lowering.given(value)) in read else None for value in graph.inputs),
+        inputs=tuple(register if register in read else None for register in given),
         constants={register: tensor for register, tensor in lowering.constants.items() if register in read},
         instructions=tuple(memory.instructions),
         outputs=tuple(memory.outputs),
         groups=_groups(graph, mesh),
         digest=_digest(graph, planned, mesh),
+        donated=frozenset(taken),
     )
     return Built(program, graph, partitioned.fallbacks, _undivided(graph, planned))
+
+
+def _gradients(graph: Graph) -> set[Value]:
+    """What the update reads of the backward pass."""
+    read = {value for node in graph.nodes if node.origin.role == "update" for value in node.inputs}
+    return {viewed(value) for value in read if value.shape and value.node and value.node.origin.role == "backward"}
 
 
 def _undivided(graph: Graph, planned: Planned) -> Node | None:
@@ -104,4 +136,6 @@ def _digest(graph: Graph, planned: Planned, mesh: dict[str, int]) -> str:
 
 
 def _text(item: object) -> str:
+    if isinstance(item, Store):  # each host may have a folder of its own
+        return ""
     return f"({', '.join(map(_text, item))})" if isinstance(item, tuple) else str(item)

@@ -1,6 +1,7 @@
 """Turns nodes at global shapes into one rank's tasks on its own pieces."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from colofunc.compiler.task import Pace
 from colofunc.core.layout import At, Cut, Partial, Shape, holders
 from colofunc.core.program import Register
 from colofunc.graph import adamw, ops
+from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of, replace_values
 from colofunc.partition.route import LOCAL, Space, move_of
 from colofunc.partition.rule import Piece
@@ -68,6 +70,7 @@ class Lowering(Emitter):
     ) -> None:
         super().__init__(space.sizes, mesh, rank, device)
         self.constants: dict[Register, Tensor] = {}
+        self.made: dict[Value, list[Register]] = defaultdict(list)  # one for each time that the value is computed
         self._graph, self._into = graph, into
         self._given: dict[Value, Register] = {}
 
@@ -99,8 +102,13 @@ class Lowering(Emitter):
             results = [*self._compute(node, inputs, at)]
         backward = " in the backward pass" * (node.origin.role == "backward")
         source = f"{name_of(node.op).removeprefix('colofunc::')}{backward} at {node.origin.source}".removesuffix(" at ")
+        light = move_of(node) == "slice" or not (move_of(node) or flops(node) or "device" in node.kwargs)
         for task in self.tasks[start:]:
             task.pace, task.instruction.source = pace, source
+            task.anywhere = light and node.origin.role == "update" and task.instruction.call is not _neutrals
+        for value, register in zip(node.outputs, results):
+            if register:
+                self.made[value].append(register)
         return results
 
     def _fill(self, after: Any, values: list[Value], results: list[Register]) -> list[Register]:

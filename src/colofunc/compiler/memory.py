@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
 from colofunc.compiler.task import Task
-from colofunc.core.program import Instruction, Register, Start, Wait, registers
+from colofunc.core.program import Instruction, Move, Register, Start, Wait, registers
 
 
 @dataclass(eq=False)
@@ -15,6 +16,8 @@ class _Buffer:
     bytes: int
     until: int  # the last task that needs what it holds
     ours: bool  # made by the program, or donated to it
+    since: int = 0
+    on_device: bool = True
 
 
 def _copy(x: torch.Tensor) -> torch.Tensor:
@@ -34,7 +37,7 @@ def _replaced(item: Any, old: Register, new: Register, count: list[int]) -> Any:
 class Memory:
     def __init__(self, tasks: list[Task], outputs: list[Register | None], donated: set[Register]) -> None:
         self.instructions: list[Instruction] = []
-        self._donated = donated
+        self._donated, self._index = donated, 0
         self._buffers: dict[Register, _Buffer] = {}
         self._overlapping: set[Register] = set()  # views in which elements share memory
 
@@ -48,16 +51,30 @@ class Memory:
                 self._until[base] = max(self._until[base], self._until.get(task.writes[0], index))
         self._waits = {task.reads[0]: task for task in tasks if isinstance(task.instruction.call, Wait)}
 
-        for index, task in enumerate(tasks):
-            self._visit(index, task)
+        for self._index, task in enumerate(tasks):
+            self._visit(self._index, task)
+        self._index = len(tasks)
         taken: set[_Buffer] = set()
         self.outputs = [register and self._hand_out(register, taken) for register in outputs]
         _mark_frees(self.instructions, self.outputs)
 
+    def on_device(self) -> Any:
+        """The bytes that the device holds during each task, and after the last."""
+        changes = numpy.zeros(self._index + 2, numpy.int64)
+        for buffer in set(self._buffers.values()):
+            if buffer.on_device:
+                changes[buffer.since] += buffer.bytes
+                changes[max(buffer.since, buffer.until) + 1 if buffer.ours else -1] -= buffer.bytes
+        return changes.cumsum()[:-1]
+
     def _buffer(self, register: Register) -> _Buffer:
         if register not in self._buffers:  # an input or a constant
-            self._buffers[register] = _Buffer(register.bytes, self._until.get(register, -1), register in self._donated)
+            self._make(register, register in self._donated, since=0)
         return self._buffers[register]
+
+    def _make(self, register: Register, ours: bool, since: int) -> None:
+        buffer = _Buffer(register.bytes, self._until.get(register, -1), ours, since, register.place is None)
+        self._buffers.setdefault(register, buffer)
 
     def _take_over(self, buffer: _Buffer, result: Register) -> None:
         self._buffers[result], buffer.until = buffer, max(buffer.until, self._until.get(result, -1))
@@ -68,9 +85,10 @@ class Memory:
         return buffer.ours and buffer.until <= index and alone and register not in self._overlapping
 
     def _copied(self, register: Register, call: Any = _copy) -> Register:
-        copy = Register(register.shape, register.dtype)
+        copy = Register(register.shape, register.dtype, register.place)
         self.instructions.append(Instruction(call, (register,), copy))
-        self._buffers[copy] = _Buffer(copy.bytes, -1, True)
+        if call is _copy:
+            self._make(copy, True, self._index)
         return copy
 
     def _visit(self, index: int, task: Task) -> None:
@@ -93,10 +111,10 @@ class Memory:
             if not writable:
                 instruction.args = _replaced(instruction.args, register, register := self._copied(register), [])
             self._take_over(self._buffer(register), result)
-        if isinstance(instruction.call, Start):
+        if isinstance(instruction.call, Start | Move):
             self._start(index, task)
         for result in results:
-            self._buffers.setdefault(result, _Buffer(result.bytes, self._until.get(result, -1), True))
+            self._make(result, True, index)
         self.instructions.append(instruction)
 
     def _start(self, index: int, task: Task) -> None:
@@ -112,6 +130,8 @@ class Memory:
                 else:
                     targets.append(None)
             task.instruction.args += (tuple(targets),)
+        for result in wait.writes:
+            self._make(result, True, index)
         for register in reads:  # in flight until the wait
             buffer = self._buffer(register)
             buffer.until = max(buffer.until, self._until[task.writes[0]])
@@ -121,7 +141,9 @@ class Memory:
         buffer = self._buffer(register)
         if buffer.ours and buffer not in taken and buffer.bytes == register.bytes and register not in self._overlapping:
             taken.add(buffer)
-            return self._copied(register, torch.Tensor.contiguous)
+            return (
+                register if register.place and register.place.disk else self._copied(register, torch.Tensor.contiguous)
+            )
         return self._copied(register)
 
 

@@ -169,9 +169,8 @@ class _Walk:
             results = [register for task in bucket.tasks for register in task.writes]
             merged = Instruction(first.call, (tensors, *first.args[1:]), [*results], source=first.source)
         overwrites = [pair for task in bucket.tasks for pair in task.overwrites]
-        self._emit(
-            Task(merged, overwrites=overwrites, into={k: v for task in bucket.tasks for k, v in task.into.items()})
-        )
+        into = {result: target for task in bucket.tasks for result, target in task.into.items()}
+        self._emit(Task(merged, anywhere=bucket.tasks[0].anywhere, overwrites=overwrites, into=into))
         self._flying.append(bucket)
 
     def _finish(self, bucket: _Bucket) -> None:

@@ -11,7 +11,7 @@ from colofunc.core.layout import REPLICATED, Layout, Owned, Shape, Sizes, owned
 from colofunc.core.spec import layout_of
 from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of
 from colofunc.graph.microbatch import ENTER, TRANSPOSES
-from colofunc.graph.transform import Leaf, Plan, Transform
+from colofunc.graph.transform import Leaf, Offload, Plan, Transform
 from colofunc.partition.propagate import Problem
 from colofunc.partition.route import Space
 from colofunc.schedules import Costs, Schedule, place
@@ -28,6 +28,9 @@ class Planned:
     costs: Costs | None = None
     gathered_once: frozenset[str] = frozenset()
     transforms: Sequence[Transform] = ()
+    offload: Offload | None = None
+    params: Sequence[Value] = ()  # among the graph's inputs
+    batch: frozenset[Value] = frozenset()  # likewise
 
 
 def space_of(sizes: dict[str, int], plan: Plan | None = None) -> Space:
@@ -115,7 +118,9 @@ def make_plan(
         schedule = schedule.only("F")
     elif "B" not in schedule.kinds:
         raise Error("pipeline(): this schedule has no backward pass, so it serves jit alone. Choose another to train.")
-    return Planned(problem, schedule, axis, leaves, costs, frozenset(plan.gathered_once), transforms)
+    params, batch = ([x.stored for x in traced.arguments if x.position == position] for position in (0, 1))
+    once = frozenset(plan.gathered_once)
+    return Planned(problem, schedule, axis, leaves, costs, once, transforms, plan.offload, params, frozenset(batch))
 
 
 def _all_stages(plan: Plan) -> dict[Node, int]:

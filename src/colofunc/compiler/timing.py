@@ -25,7 +25,7 @@ def joined_axis(node: Node) -> str | None:
     return node.args[2][0] if move_of(node) in ("accumulate", "concatenate") else None
 
 
-def _weight_gradients(graph: Graph) -> set[Node]:
+def weight_gradients(graph: Graph) -> set[Node]:
     """The heavy backward nodes that no other heavy node, and no earlier stage, waits for."""
     found, needed = set(), set[Value]()
     for node in reversed(graph.nodes):
@@ -58,7 +58,7 @@ class Timing:
         for node in reversed(graph.nodes):
             if node.stage is not None or node in self.critical:
                 self.critical.update([node, *(value.node for value in node.inputs if value.node)])
-        self.spare = _weight_gradients(graph)
+        self.spare = weight_gradients(graph)
 
         self._slots: dict[Node, int] = {}
         weights = set(graph.inputs[: len(planned.leaves)]) - {

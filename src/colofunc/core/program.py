@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from colofunc.core.layout import Cut, Shape
+from colofunc.core.stores import Store
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "exchange"]
 Group = tuple[int, ...]
@@ -19,6 +20,7 @@ class Register:
 
     shape: Shape = ()
     dtype: torch.dtype | None = None
+    place: Store | None = None  # if it is not on the device
 
     @property
     def bytes(self) -> int:
@@ -49,13 +51,20 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Move:
+    """Begins to copy a tensor to a store, or to the device. It must stay untouched until the `Wait`."""
+
+    to: Store | None
+
+
+@dataclass(frozen=True)
 class Wait:
-    """Ends a collective, and gives its results."""
+    """Ends a collective or a move, and gives its results."""
 
 
 @dataclass(eq=False, slots=True)
 class Instruction:
-    call: Callable[..., Any] | Start | Wait
+    call: Callable[..., Any] | Start | Move | Wait
     args: tuple[Any, ...]  # registers, constants and lists of them
     results: Register | list[Register | None]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -73,6 +82,7 @@ class Program:
     outputs: tuple[Register | None, ...]
     groups: tuple[Group, ...]  # of all ranks' programs, since all ranks make each group together
     digest: str  # equal on ranks that run the same plan
+    donated: frozenset[Register] = frozenset()
 
 
 def registers(item: Any) -> list[Register]:

@@ -11,6 +11,7 @@ import torch
 from colofunc.core import compat
 from colofunc.core.errors import describe
 from colofunc.core.layout import REPLICATED, Layout, Shape
+from colofunc.core.stores import Store
 
 Role = Literal["forward", "backward", "update"]
 
@@ -31,8 +32,16 @@ class Primitive:
 Op = Any  # a Primitive, or one of torch's OpOverloads
 
 
+Keeps = Callable[[Sequence["Node"]], Iterable["Node"]]
+
+
+@dataclass(frozen=True, eq=False)
 class Scope:
     """One call of a function whose intermediate values are computed again for the backward pass."""
+
+    keeps: Keeps | None = None  # chooses the nodes that are not
+    budget: int | None = None  # or the compiler does, to fit this many bytes
+    store: Store | None = None  # where what is kept waits
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Origin:
     scopes: tuple[Scope, ...] = ()
     boundaries: int = 0  # the stage boundaries passed so far
     source: str = ""  # the user's line
+    names: tuple[str, ...] = ()  # that the user gave to the result
 
 
 @dataclass(eq=False, slots=True)
@@ -126,6 +136,13 @@ class Graph:
             if not found.isdisjoint(node.inputs):
                 found.update(node.outputs)
         return found
+
+
+def viewed(value: Value) -> Value:
+    """The value whose memory this one shares."""
+    while (node := value.node) and (node.op.view if isinstance(node.op, Primitive) else node.op.is_view):
+        value = node.inputs[0]
+    return value
 
 
 def values_in(item: Any) -> list[Value]:

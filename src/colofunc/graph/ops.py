@@ -135,6 +135,8 @@ UNSUMMED = (
     "autograd.Function has mixed it with varying tensors: pass it through cf.pvary(x, {axis!r}) first."
 )
 
+STOW = Primitive("stow", identity, view=True)  # (x, store): x, which waits there between its uses
+
 # The same value, in the layout that the plan fixes for it,
 PLACE = Primitive("place", identity, view=True)
 CONSTRAIN = Primitive("constrain", identity, view=True)  # or that a P gives it

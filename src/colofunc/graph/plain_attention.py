@@ -70,7 +70,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Ten
         sums.append(found.logsumexp(-1).nan_to_num_(math.nan, math.inf, 0))  # a query that sees no key gives zeros
         weights = torch.ops.aten._safe_softmax(found, -1)
         outs.append((weights if kept is None else weights.mul_(kept)) @ wide(v[:, :, columns]))
-    return torch.cat(outs, 2).to(q.dtype), torch.cat(sums, 2)
+    # Positions before heads, as the fused kernels give it: joining the heads then copies nothing.
+    return torch.cat([out.transpose(1, 2) for out in outs], 1).to(q.dtype).transpose(1, 2), torch.cat(sums, 2)
 
 
 def backward(grad: Tensor, out: Tensor, lse: Tensor, *args: Any) -> Any:

@@ -123,8 +123,8 @@ class Tracer(compat.TorchDispatchMode):
             _active.reset(token)
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        outer, self.scopes = self.scopes, (*self.scopes, Scope())
+    def scope(self, scope: Scope | None = None) -> Iterator[None]:
+        outer, self.scopes = self.scopes, (*self.scopes, scope or Scope())
         try:
             yield
         finally:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED, Layout
 from colofunc.core.spec import Axes
+from colofunc.core.stores import Store
 from colofunc.graph.ir import Graph, Node, Value
 from colofunc.graph.microbatch import TimeAxis
 
@@ -38,6 +39,14 @@ class Stages:
     costs: Any  # and the `Costs` of its actions
 
 
+@dataclass(frozen=True)
+class Offload:
+    """Where weights, moments and gradients wait, and how many bytes the device may hold."""
+
+    store: Store
+    budget: int | None = None
+
+
 @dataclass(eq=False)
 class Plan:
     graph: Graph
@@ -50,6 +59,7 @@ class Plan:
     gathered_once: set[str] = field(default_factory=set)  # axes whose gathers of params last for the whole step
     stages: Stages | None = None
     attention: str | None = None  # how it runs on a split sequence
+    offload: Offload | None = None
 
     @property
     def leaves(self) -> list[Leaf]:

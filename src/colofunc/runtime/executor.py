@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from colofunc.core import compat
-from colofunc.core.program import Group, Program, Register, Start, Wait, registers
-from colofunc.runtime import collectives, nans, transport, watch, world
+from colofunc.core.program import Group, Move, Program, Register, Start, Wait, registers
+from colofunc.runtime import collectives, moves, nans, transport, watch, world
 
 _FILE = "<colofunc program>"
 
@@ -23,6 +23,8 @@ def connect(program: Program, rank: int, device: torch.device) -> dict[Group, tr
 
 class Executable:
     def __init__(self, program: Program, transports: dict[Group, transport.Transport], device: torch.device) -> None:
+        if device.type != "meta":
+            moves.reserve_disk(program)
         self._program, self._transports, self._device = program, transports, device
         self._sources = [""] * 3 + [each.source for each in program.instructions]  # by the number of our line
         self._run = self._compile(watched=False)
@@ -58,6 +60,8 @@ class Executable:
             call: Any = instruction.call
             if isinstance(call, Start):
                 call = functools.partial(collectives.start, call, transports[call.group], device)
+            elif isinstance(call, Move):
+                call = functools.partial(moves.start, call, device)
             arguments = [*map(text, instruction.args), *(f"{key}={text(x)}" for key, x in instruction.kwargs.items())]
             callee = constant(operator.call if isinstance(call, Wait) else call)
             freed = [text(register) for register in instruction.frees if register not in program.constants]

@@ -1,6 +1,7 @@
 """`zero`: the state of data parallelism, stored once and not on every rank."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ from colofunc.api.function import Function, apply
 from colofunc.core.errors import Error
 from colofunc.core.layout import Layout, Shape, Sizes
 from colofunc.core.mesh import check_axis
-from colofunc.graph.transform import Plan, Transform
+from colofunc.core.stores import bytes_in, store_for
+from colofunc.graph.transform import Offload, Plan, Transform
 
 _UNEVEN = 1.03  # the most that a rank's share may exceed the mean for an earlier, more contiguous dim to be chosen
 
@@ -18,11 +20,15 @@ class Zero(Transform):
     axis: str
     stage: int
     keep: str
+    offload: Offload | None
 
     def order(self) -> tuple[str, ...]:
         return (*super().order(), str(-self.stage), self.axis)
 
     def storage(self, plan: Plan) -> None:
+        if self.offload and plan.offload not in (None, self.offload):
+            raise Error("zero(): two zeros offload in different ways. Give offload=, folder= and budget= to one.")
+        plan.offload = self.offload or plan.offload
         if check_axis("zero()", plan.sizes, self.axis) == 1:
             return
         for leaf in plan.batch:
@@ -52,7 +58,16 @@ class Zero(Transform):
         )
 
 
-def zero(fn: Function | None = None, *, axis: str = "dp", stage: int = 3, keep: str = "action") -> Any:
+def zero(
+    fn: Function | None = None,
+    *,
+    axis: str = "dp",
+    stage: int = 3,
+    keep: str = "action",
+    offload: str | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    budget: int | str | None = None,
+) -> Any:
     """The same function, with its optimizer state (stage 1), gradients too (2) and params too (3) split over `axis`.
 
     >>> @zero(axis="dp", stage=3)
@@ -63,6 +78,9 @@ def zero(fn: Function | None = None, *, axis: str = "dp", stage: int = 3, keep: 
     `keep` says how long whole weights and gradients live. With "action", weights are gathered for each forward and
     backward pass, and each microbatch's gradients are reduced at once. With "step", each happens once a step: less
     traffic, and more memory.
+
+    `offload="cpu"` keeps weights, moments and gradients on the host, and updates them there. "disk" streams them
+    through files in `folder`. With a `budget` of bytes for the device, only what does not fit there is offloaded.
     """
     if isinstance(stage, bool) or stage not in (1, 2, 3):
         raise Error(f"zero(): stage must be 1, 2 or 3, not {stage!r}. Stage 0 is shard(batch=P({axis!r})).")
@@ -70,4 +88,7 @@ def zero(fn: Function | None = None, *, axis: str = "dp", stage: int = 3, keep: 
         raise Error(f"zero(): axis must be one axis's name, not {axis!r}. Stack one zero for each axis.")
     if keep not in ("action", "step"):
         raise Error(f"zero(): keep must be 'action' or 'step', not {keep!r}.")
-    return apply("zero()", Zero(axis, stage, keep), fn)
+    store, limit = store_for("zero()", offload, folder), bytes_in("zero()", budget)
+    if limit is not None and store is None:
+        raise Error("zero(): a budget needs a place for what does not fit. Pass offload='cpu' or offload='disk'.")
+    return apply("zero()", Zero(axis, stage, keep, store and Offload(store, limit)), fn)
