@@ -226,3 +226,9 @@ def test_a_mistake_is_explained_and_changes_nothing(tmp_path, monkeypatch, call,
     with pytest.raises(cf.Error, match=message):
         call()
     assert before == {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+
+def test_launch_raises_the_failure_of_a_background_save_that_nobody_waited_for(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(cf.Error, match="A background save failed"):
+        cf.launch(lambda: save(tmp_path / "file", 1, background=True), 2)
