@@ -89,7 +89,7 @@ def test_eight_ranks_have_the_same_losses(data, expected, tmp_path):
 
 def test_flags_that_say_how_change_no_number(trainer, tmp_path):
     model = "--steps 2 --model llama --model-config experts=2 --batch 8 "
-    how = "--mesh ep=2 --accumulate 2 --remat everything --zero 3"
+    how = "--mesh ep=2 --accumulate 2 --remat everything --zero 3 --offload disk --offload-folder " + str(tmp_path)
     expected = trainer.at(tmp_path / "plain")(model)
     assert trainer(model + how) == [pytest.approx(record, abs=1e-5) for record in expected]
 
@@ -97,7 +97,7 @@ def test_flags_that_say_how_change_no_number(trainer, tmp_path):
 def test_each_transform_gets_its_flags():
     settings = Settings(
         **{"zero": 2, "zero_keep": "step", "microbatches": 4, "schedule": "interleaved", "chunks": 2, "accumulate": 5},
-        **{"attention": "ulysses", "precision": "fp16", "unfreeze": ["b"], "compress": "bf16"},
+        **{"attention": "ulysses", "remat_budget": "1KiB", "precision": "fp16", "unfreeze": ["b"], "compress": "bf16"},
     )
     loss = recipe.transformed(lambda params, batch: None, {}, settings, cf.Mesh(dp=2, pp=2, cp=2))
     shown = " ".join(map(repr, opened("test", loss)[1]))
@@ -105,6 +105,7 @@ def test_each_transform_gets_its_flags():
         *("batch=P('dp', 'cp'), attention='ulysses'", "stage=2, keep='step'", "4, schedule='interleaved', chunks=2"),
         *(
             "Accumulate(microbatches=5",
+            "budget=1024",
             "compute=torch.float16, loss_scale=LossScale(initial=65536",
             "params=('*',), keep=('b',)",
         ),

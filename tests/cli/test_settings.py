@@ -68,6 +68,7 @@ def refusal(words, capsys):
         ("--dropout 1", "at least 0 and below 1"),
         ("--warmup 5000", "less than --decay-steps"),
         ("--min-lr 0.1", "must not exceed --lr 0.001"),
+        ("--remat-budget lots", "'lots'"),
         ("--time-limit soon", "'soon' is not a time"),
         ("--epochs 3", "unrecognized arguments: --epochs"),
         ("--batch-size 3", "Did you mean --batch?"),
