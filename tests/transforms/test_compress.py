@@ -285,3 +285,11 @@ def test_a_tied_or_small_table_stays_dense(loss, params):
 def test_a_mistake_is_named(options, message):
     with pytest.raises(cf.Error, match=message):
         gradient_programs({"dp": 2}, cf.compress(mlp_loss, **options), mlp_params(), mlp_batch())
+
+
+def test_a_float_batch_is_not_taken_for_weights():
+    def work(mesh):
+        loss = cf.compress(cf.shard(mlp_loss, batch=P()), dtype=E4M3, only="weights")
+        return cf.jit(loss, mesh=mesh)(mlp_params(), cf.place(mlp_batch(), P("dp"), mesh=mesh))
+
+    assert_close(simulate({"dp": 2}, work), [mlp_loss(mlp_params(), mlp_batch())] * 2)

@@ -49,11 +49,12 @@ def build(
     source, space = planned.problem.graph, planned.problem.space
     partitioned = partition(planned.problem)
     graph = recompute(partitioned.graph, planned)
+    inputs = dict(zip(source.inputs, graph.inputs))
     for transform in planned.transforms:
-        graph = transform.wire(graph, space.sizes)
+        graph = transform.wire(graph, space.sizes, {inputs[value] for value in planned.params})
     graph = fuse_updates(graph)
 
-    inputs, outputs = dict(zip(source.inputs, graph.inputs)), dict(zip(source.outputs, graph.outputs))
+    outputs = dict(zip(source.outputs, graph.outputs))
     into = {
         outputs[new]: inputs[old] for old, new in donated.items() if new and outputs[new].layout == inputs[old].layout
     }

@@ -116,8 +116,11 @@ class Transform:
     def cut(self, plan: Plan) -> None:
         """Sets the stages."""
 
-    def wire(self, graph: Graph, sizes: dict[str, int]) -> Graph:
-        """Rewrites the partitioned graph, in which every movement is a node. Inputs and outputs keep their layouts."""
+    def wire(self, graph: Graph, sizes: dict[str, int], params: set[Value]) -> Graph:
+        """Rewrites the partitioned graph, in which every movement is a node. Inputs and outputs keep their layouts.
+
+        `params` are those of its inputs that hold the function's first argument.
+        """
         return graph
 
 

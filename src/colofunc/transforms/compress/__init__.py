@@ -9,7 +9,7 @@ import torch
 from colofunc.api.function import Function, apply
 from colofunc.core.errors import Error
 from colofunc.core.mesh import check_axis
-from colofunc.graph.ir import Graph
+from colofunc.graph.ir import Graph, Value
 from colofunc.graph.transform import Plan, Transform
 from colofunc.transforms.compress.kinds import KINDS, movements
 from colofunc.transforms.compress.rows import send_rows
@@ -35,8 +35,8 @@ class CompressFloats(Compress):
         """Where two name one movement, the narrower dtype comes last and holds."""
         return (*super().order(), str(_DTYPES.index(self.dtype)))
 
-    def wire(self, graph: Graph, sizes: dict[str, int]) -> Graph:
-        for node, kind in movements(graph, sizes):
+    def wire(self, graph: Graph, sizes: dict[str, int], params: set[Value]) -> Graph:
+        for node, kind in movements(graph, sizes, params):
             if kind in self.only and not set(self.axes).isdisjoint(node.args[2]):
                 node.kwargs = {**node.kwargs, "wire": self.dtype}
         return graph
@@ -44,7 +44,7 @@ class CompressFloats(Compress):
 
 @dataclass(frozen=True)
 class CompressRows(Compress):
-    def wire(self, graph: Graph, sizes: dict[str, int]) -> Graph:
+    def wire(self, graph: Graph, sizes: dict[str, int], params: set[Value]) -> Graph:
         return send_rows(graph, sizes, self.axes)
 
 
@@ -69,7 +69,7 @@ def compress(
     ... def loss(params, batch): ...
 
     `dtype` is bf16, fp16 or an fp8. Sums are in fp32, and replicas keep equal bits. `only` chooses among "gradients",
-    "weights" and "activations". Scalars, integers, the state and the results always travel as they are.
+    "weights" and "activations". Scalars, integers, the batch, the state and the results always travel as they are.
 
     With `embeddings`, a lookup table's gradient travels as the rows that the batch touched, where that takes fewer
     bytes. That changes no number.

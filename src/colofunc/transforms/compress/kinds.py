@@ -11,7 +11,7 @@ KINDS = ("gradients", "weights", "activations")
 _SUMS = ("reduce_scatter", "all_reduce")
 
 
-def movements(graph: Graph, sizes: dict[str, int]) -> Iterator[tuple[Node, str]]:
+def movements(graph: Graph, sizes: dict[str, int], params: set[Value]) -> Iterator[tuple[Node, str]]:
     """Each movement that may be rounded, with its kind. The update's are never among them: the state stays exact."""
     scheduled = [node for node in graph.nodes if node.stage is not None]
     awaited = set(graph.pruned([value for node in scheduled for value in node.outputs]).nodes)
@@ -27,7 +27,8 @@ def movements(graph: Graph, sizes: dict[str, int]) -> Iterator[tuple[Node, str]]
             if move_of(node) in _SUMS:
                 yield node, "gradients"
         elif x not in computed:
-            if move_of(node) == "all_gather" and not node.origin.source and _is_stored(x):  # the plan asks, and no op
+            asked = move_of(node) == "all_gather" and not node.origin.source  # by the plan, and by no op
+            if asked and _stored(x) in params:
                 yield node, "weights"
         elif len(x.shape) > 1 and x.shape[-1] > 1:  # and not a statistic of each row, as of a softmax or a norm
             yield node, "activations"
@@ -44,7 +45,7 @@ def _may_round(node: Node, sizes: dict[str, int]) -> bool:
     return x.dtype.is_floating_point and x.numel > 1 and getattr(x.layout[axis], "op", "sum") == "sum"
 
 
-def _is_stored(value: Value) -> bool:
+def _stored(value: Value) -> Value:
     while value.node and (move_of(value.node) or value.node.op is ops.CAST):
         value = value.node.inputs[0]
-    return value.node is None
+    return value
