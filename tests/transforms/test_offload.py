@@ -162,6 +162,19 @@ def test_the_host_holds_the_state_and_updates_it():
     assert 2.8 * WEIGHTS < moved(found) < 3.01 * WEIGHTS
 
 
+def test_muons_matmuls_stay_on_the_device():
+    step = cf.train_step(cf.zero(lambda w, x: (x @ w).sum(), offload="cpu"), cf.optim.muon(0.1))
+    found = step_programs({}, step, torch.ones(4, 4), torch.ones(2, 4))[0]
+    (heavy,) = (each for each in found.instructions if "orthogonalize" in each.source)
+    assert not heavy.results.place
+
+
+def test_moves_work_in_inference_mode():
+    params, batch = mlp_params(), mlp_batch()
+    with torch.inference_mode():
+        assert_close(cf.jit(cf.zero(mlp_loss, offload="cpu"))(params, batch), mlp_loss(params, batch))
+
+
 def test_weights_are_fetched_while_matmuls_run():
     instructions = program(offload="cpu").instructions
     waits = {each.args[0]: index for index, each in enumerate(instructions) if isinstance(each.call, Wait)}

@@ -56,6 +56,12 @@ def _neutral(shape: Shape, op: str, dtype: torch.dtype, device: torch.device) ->
     return torch.full(shape, fill, dtype=dtype, device=device)
 
 
+def _is_light(node: Node) -> bool:
+    """A custom op, such as Muon's, may hold any amount of work, or have no kernel for the host."""
+    known = isinstance(node.op, Primitive) or node.op.namespace == "aten"
+    return move_of(node) == "slice" or (known and not (move_of(node) or flops(node) or "device" in node.kwargs))
+
+
 class Lowering(Emitter):
     """`into` has, for a value that is gathered, the input whose memory it should take."""
 
@@ -102,10 +108,10 @@ class Lowering(Emitter):
             results = [*self._compute(node, inputs, at)]
         backward = " in the backward pass" * (node.origin.role == "backward")
         source = f"{name_of(node.op).removeprefix('colofunc::')}{backward} at {node.origin.source}".removesuffix(" at ")
-        light = move_of(node) == "slice" or not (move_of(node) or flops(node) or "device" in node.kwargs)
+        anywhere = node.origin.role == "update" and _is_light(node)
         for task in self.tasks[start:]:
             task.pace, task.instruction.source = pace, source
-            task.anywhere = light and node.origin.role == "update" and task.instruction.call is not _neutrals
+            task.anywhere = anywhere and task.instruction.call is not _neutrals
         for value, register in zip(node.outputs, results):
             if register:
                 self.made[value].append(register)

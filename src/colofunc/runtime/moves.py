@@ -50,10 +50,11 @@ def start(call: Move, device: torch.device, x: Tensor) -> Callable[[], Sequence[
     pair = [_empty(x, call.to, device), x]
     ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
+    @torch.inference_mode(pair[0].is_inference())  # which, like the current device, is each thread's own
     def work() -> None:
         if ready is None:
             return _copy(*pair)
-        with torch.cuda.stream(_stream(device)):
+        with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
             ready.wait()
             _copy(*pair)
             _stream(device).synchronize()
