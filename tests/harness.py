@@ -184,6 +184,17 @@ def bytes_sent(program):
     return total
 
 
+def misplaced(program):
+    """The instructions that a GPU would refuse, and a CPU cannot: they mix the host's tensors with the device's."""
+
+    def wrong(each):
+        places = {x.place for x in registers((each.args, each.kwargs, each.results)) if x.dtype}
+        on_device = isinstance(each.call, Start) or torch.device in map(type, (*each.args, *each.kwargs.values()))
+        return len(places | ({None} if on_device else set())) > 1
+
+    return [each for each in program.instructions if not isinstance(each.call, Move | Wait) and wrong(each)]
+
+
 def _empty(register):
     return torch.empty(register.shape, dtype=register.dtype, device=META)
 

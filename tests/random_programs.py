@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import re
 
 import optree
 import torch
@@ -25,6 +26,10 @@ def _write_in_place(x, w):
     y = x @ w
     y[..., 0] *= 2
     return y.relu_() + x[..., :1]
+
+
+def _keeps_some(op):
+    return len(op.name) % 2
 
 
 # name: (the shapes of its weights for an input width and an output width, the layer)
@@ -59,6 +64,7 @@ class Case:
         self._pick_batches()
         self._pick_layers()
         self._pick_layouts()
+        self._pick_savings(random.Random(-seed))
         self._random.shuffle(self.transforms)
         self.clip, self.adam = self._random.choice([None, 0.5]), self._chance(0.7)
         del self._generator
@@ -162,15 +168,35 @@ class Case:
         if axes := [axis for axis in self.sizes if axis == "tp" or (axis in data and self._chance(0.2))]:
             self._add(cf.shard, params={name: self._spec(x.dim(), axes) for name, x in self.params.items()})
 
+    def _pick_savings(self, chosen):
+        """Budgets start too small, and `found` raises them as the refusals say."""
+        places, self.remat_options = [None, None, "cpu", "disk"], {}
+        for span in sorted(self.remats):
+            policy = chosen.choice([None, "keep_matmuls", "attention", "nothing", ["layer"], _keeps_some, "budget"])
+            options = {"budget": 0} if policy == "budget" else {"policy": policy}
+            self.remat_options[span] = options | {"offload": chosen.choice(places)}
+        if chosen.random() < 0.25:
+            self.remat_options["loss"] = {"budget": 0, "offload": chosen.choice(places)}
+        self.offload, self.slack = {"offload": chosen.choice(places)}, chosen.choice([1, 1.1, 1.4])
+        if self.offload["offload"] and chosen.random() < 0.5:
+            self.offload["budget"] = 0
+        self.sizes["alone"] = 1  # for a zero that only offloads
+        self.notes.append(f"{self.remat_options=} {self.offload=} {self.slack=}")
+        if "dp" in self.sizes and chosen.random() < 0.3:
+            self._add(cf.compress, embeddings=True)
+
+    def _remat(self, fn, span):
+        return cf.remat(fn, **self.remat_options[span])
+
     def _run(self, remat, span, params, seen):
         start, stop = span
         if stop - start > 1:
             halves = (start, (start + stop) // 2), ((start + stop) // 2, stop)
             for half in halves:
-                seen = (remat(self._run) if half in self.remats else self._run)(remat, half, params, seen)
+                seen = (remat(self._run, half) if half in self.remats else self._run)(remat, half, params, seen)
             return seen
         kind, names, extras = self.layers[start]
-        x = LAYERS[kind][1](seen[-1], *(params[name] for name in names))
+        x = cf.named(LAYERS[kind][1](seen[-1], *(params[name] for name in names)), "layer")
         for extra, option in extras:
             if extra == "batch norm":
                 x = _norm_over_batch(x, params[f"mean{option}"].detach(), params[f"variance{option}"].detach())
@@ -180,7 +206,7 @@ class Case:
 
     def _loss(self, remat, params, batch):
         whole, targets = (0, len(self.layers)), batch["targets"]
-        run = remat(self._run) if whole in self.remats else self._run
+        run = remat(self._run, whole) if whole in self.remats else self._run
         seen = run(remat, whole, params, [params["embed"][batch["tokens"]] * batch["scale"]])
         logits, kept = seen[-1] @ params["embed"].T, targets != IGNORED
         if self.ending == "cross entropy":
@@ -196,7 +222,7 @@ class Case:
         results = []
         for index in range(self.chunks):
             chunk = {name: x.chunk(self.chunks)[index] if x.dim() else x for name, x in batch.items()}
-            results.append(self._loss(lambda fn: fn, params, chunk))
+            results.append(self._loss(lambda fn, _: fn, params, chunk))
         return optree.tree_map(
             lambda *parts: torch.cat(parts) if parts[0].dim() else torch.stack(parts).mean(), *results
         )
@@ -204,7 +230,7 @@ class Case:
     def expected(self):
         """`found`, by plain torch; or with dropout, by colofunc on one device."""
         if self.drops:
-            return self.found(None, self.chunking, remat=lambda fn: fn)
+            return self._trained(None, stack(functools.partial(self._loss, lambda fn, _: fn), *self.chunking))
         params = {name: x.clone().requires_grad_() for name, x in self.params.items()}
         leaves, results = list(params.values()), []
         optimizer = torch.optim.AdamW(leaves, 0.05, eps=1e-3) if self.adam else torch.optim.SGD(leaves, 0.05)
@@ -221,9 +247,21 @@ class Case:
             results.append({"loss": loss, "aux": aux})
         return optree.tree_map(torch.Tensor.detach, [*results, params])
 
-    def found(self, mesh, transforms=None, remat=cf.remat):
+    def found(self, mesh):
         """The first value and gradient, each step's metrics, and the trained params."""
-        loss = stack(functools.partial(self._loss, remat), *(self.transforms if transforms is None else transforms))
+        while True:
+            loss = functools.partial(self._loss, self._remat)
+            loss = stack(self._remat(loss, "loss") if "loss" in self.remat_options else loss, *self.transforms)
+            try:
+                return self._trained(mesh, cf.zero(loss, axis="alone", **self.offload))
+            except cf.Error as error:
+                if not (refused := re.search(r"(zero|remat)\(\): .*?(?:needs|met is) (\d+) bytes", str(error))):
+                    raise
+                for options in [self.offload] if refused[1] == "zero" else self.remat_options.values():
+                    if "budget" in options:
+                        options["budget"] = max(options["budget"] * 1.2, int(refused[2]) * self.slack)
+
+    def _trained(self, mesh, loss):
         optimizer = cf.optim.adamw(0.05, eps=1e-3) if self.adam else cf.optim.sgd(0.05)
         if self.clip:
             optimizer = cf.optim.chain(cf.optim.clip_by_global_norm(self.clip), optimizer)

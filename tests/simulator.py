@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from harness import misplaced
 
 import colofunc as cf
 from colofunc.api import placement
@@ -243,9 +244,12 @@ def _installed(job, transport, alike):
 
     def compiled_for_rank(runner, call, make, variant=None):
         """Runners that the library holds would otherwise hand one rank another's program."""
-        return compiled(
+        found = compiled(
             runner, call, functools.partial(made_once, make) if alike else make, (variant, ranks[_here.rank])
         )
+        if wrong := misplaced(found.program):
+            raise Violation(f"rank {_here.rank} mixes the host's tensors with the device's in {wrong[0]}")
+        return found
 
     with (
         mock.patch.multiple(
