@@ -1,5 +1,6 @@
 """Saved on one mesh and loaded on another, with each rank touching only its own bytes."""
 
+import itertools
 import os
 import random
 from collections import Counter
@@ -23,7 +24,7 @@ from simulator import simulate
 
 import colofunc as cf
 from colofunc import P
-from colofunc.checkpoint import load, save, slices
+from colofunc.checkpoint import files, load, save, slices
 
 BATCHES = [gpt_batch(seed, rows=8) for seed in range(3)]
 MESHES = [{"a": 2, "b": 2}, {"a": 3, "b": 2}, {"a": 1, "b": 5}, {"a": 2, "b": 3}]
@@ -54,6 +55,7 @@ def test_any_layout_loads_into_any_other(tmp_path, monkeypatch, seed):
             torch.testing.assert_close(cf.local(found), cf.local(expected), rtol=0, atol=0)
 
     simulate(MESHES[seed - 1], check)
+    monkeypatch.setattr(files, "_LEAST_SHARE", 1000)  # several threads read one piece
     torch.testing.assert_close(load(tmp_path), tree, rtol=0, atol=0)
 
 
@@ -124,6 +126,19 @@ def test_a_rank_reads_only_its_slices(tmp_path, monkeypatch, spec):
     monkeypatch.setattr(os, "preadv", counted)
     simulate({"tp": 4}, work, alike=True)
     assert read == dict.fromkeys(range(4), 4 * weight.nbytes // 4)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("spec", "cold", "dropped"), [(P("dp"), True, 2), (P("dp"), False, 0), (P(), True, 0), (P(None, "dp"), True, 0)]
+)
+def test_only_what_no_other_rank_needs_leaves_the_cache(tmp_path, monkeypatch, spec, cold, dropped):
+    x, lengths = torch.ones(4, 4), []
+    simulate({"dp": 2}, lambda mesh: save(tmp_path, cf.place(x, P("dp"), mesh=mesh)))
+    monkeypatch.setattr(files, "_disk_reads", itertools.count(0, cold).__next__)
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, start, length, advice: lengths.append(length))
+    simulate({"dp": 2}, lambda mesh: load(tmp_path, like=cf.place(x, spec, mesh=mesh)) is None)
+    assert lengths == [x.nbytes // 2] * dropped
 
 
 def test_a_stage_reads_only_its_layers(tmp_path, monkeypatch):

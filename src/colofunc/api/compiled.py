@@ -16,6 +16,7 @@ from colofunc.core.layout import Layout
 from colofunc.core.lazy import Lazy
 from colofunc.core.mesh import Mesh, rank_at
 from colofunc.graph.ir import Value
+from colofunc.runtime import moves, spill
 from colofunc.runtime.agreement import together
 from colofunc.runtime.executor import Executable, connect
 
@@ -75,8 +76,22 @@ class Compiled:
         return self._structure.unflatten(leaves)
 
     def _read(self, tensors: Sequence[Any]) -> list[Tensor | None]:
+        """A lazy leaf that the program expects on the disk goes there before the next is read."""
+        spilled = {
+            index: (register.place.path, register.bytes)
+            for index, (x, register) in enumerate(zip(tensors, self.program.inputs))
+            if type(x) is Lazy and register and register.place and register.place.disk and self.device.type != "meta"
+        }
         with together(math.prod(self._sizes.values()) > 1):
-            return list(map(self._piece, tensors, self._layouts, self._devices))
+            spill.reserve(spilled.values())
+            pieces = []
+            for index, piece in enumerate(map(self._piece, tensors, self._layouts, self._devices)):
+                pieces.append(
+                    spill.stored(piece, spilled[index][0]) if piece is not None and index in spilled else piece
+                )
+            if spilled:  # they may have taken the program's own room
+                moves.reserve_disk(self.program)
+        return pieces
 
     def _piece(self, tensor: Any, layout: Layout | None, device: torch.device | None) -> Tensor | None:
         if type(tensor) is Placed:  # another program may have left it off the device, or on it

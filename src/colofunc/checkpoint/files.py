@@ -9,7 +9,10 @@ import functools
 import json
 import math
 import os
+import resource
+import threading
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +50,7 @@ _DTYPES = {code: dtype for dtype, code in CODES.items()}
 _SUM_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _FLUSH_BYTES = 16 << 20
+_READERS, _LEAST_SHARE = 4, 2 << 20  # threads for one piece, and the bytes that make one worth starting
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)  # from parsing odd JSON
 
 
@@ -97,6 +101,10 @@ def bytes_of(x: Tensor) -> Array:
 
 def _checksums(view: memoryview, spans: list[tuple[int, int]], block: int) -> bytes:
     return b"".join([xxh3_64_digest(view[at : at + block]) for span in spans for at in range(*span, block)])
+
+
+def _disk_reads() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def _blocks(size: int, block: int) -> int:
@@ -185,14 +193,27 @@ class File:
     def _stored_sums(self, file: Any, first: int, count: int) -> bytes:
         return os.pread(file.fileno(), count * _SUM_BYTES, self._starts[CHECKSUMS][0] + first * _SUM_BYTES)
 
-    def read(self, name: str, shape: Shape, shared: slices.Overlaps, target: Tensor) -> None:
-        """Copies the part that `shared` describes from a stored tensor of that shape into the dense `target`."""
+    def read(self, name: str, shape: Shape, shared: slices.Overlaps, target: Tensor, alone: bool = False) -> None:
+        """Copies the part that `shared` describes from a stored tensor of that shape into the dense `target`.
+
+        If no other rank needs this tensor, `alone`, what comes from the disk is not left in the system's cache.
+        """
         width, whole = target.element_size(), [slices.Overlap(0, 0, target.element_size())]
         with opened(self.path, self._root) as file:
             if not self._block and self._stamp_of(file) != self._stamp:  # nothing else would notice
                 raise Error(f"{self.path} has changed since it was loaded. Load it again.")
-            fetch = functools.partial(self._fetch, file, name)
-            slices.copy(fetch, (*shape, width), [*shared, whole], bytes_of(target).reshape(*target.shape, width))
+            fetch, into = functools.partial(self._fetch, file, name), bytes_of(target).reshape(*target.shape, width)
+            copy, before = functools.partial(slices.copy, fetch, (*shape, width), target=into), _disk_reads()
+            # One thread waits for the disk while another fills new memory. A background save may outlast the time
+            # in which Python lets threads start.
+            count = min(slices.count([*shared, whole]) // _LEAST_SHARE, _READERS)
+            if count > 1 and threading.current_thread() is threading.main_thread():
+                with ThreadPoolExecutor(count) as readers:
+                    list(readers.map(copy, slices.shares([*shared, whole], count)))
+            else:
+                copy([*shared, whole])
+            if alone and _disk_reads() > before and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), self._starts[name][0], self.entries[name].bytes, os.POSIX_FADV_DONTNEED)
 
     def verify(self) -> None:
         with opened(self.path, self._root) as file:

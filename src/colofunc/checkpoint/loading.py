@@ -15,6 +15,7 @@ from colofunc.core.errors import Error, describe, listing
 from colofunc.core.lazy import Lazy, loaded
 from colofunc.core.tree import Tree
 from colofunc.graph import trace
+from colofunc.runtime import spill
 from colofunc.runtime.agreement import together
 
 Tensor = torch.Tensor
@@ -71,6 +72,9 @@ def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool 
         foreign = isinstance(source, huggingface.Weights)
         stored = source.fitted(like) if isinstance(source, huggingface.Weights) else source.tree()
         found = _match(path, stored, like, partial, may_round=foreign)
+        if not lazy:
+            models = [_piece(own) for keys, own in encoding.walk(like) if keys in found and isinstance(own, Tensor)]
+            spill.reserve((folder, x.nbytes) for x in models if x is not None and (folder := spill.folder_of(x)))
         return encoding.rebuilt(like, lambda keys, own: _read(found[keys], own, lazy) if keys in found else own)
 
 
@@ -129,17 +133,19 @@ def _fits(stored: Any, like: Any, may_round: bool) -> bool:
 class _Unread(Cell):
     """Reads its piece when that is first asked for."""
 
-    __slots__ = ("read",)
+    __slots__ = ("move", "read")
 
-    def __init__(self, read: Callable[[], Tensor]) -> None:
+    def __init__(self, read: Callable[[], Tensor], move: Callable[[Tensor], Tensor]) -> None:
         super().__init__(None)
         del self.piece
-        self.read = read
+        self.read: Callable[[], Tensor] | None = read
+        self.move = move
 
     def __getattr__(self, name: str) -> Tensor:
-        if name != "piece":
+        if name != "piece" or self.read is None:
             raise AttributeError(name)
-        self.piece = piece = self.read()
+        piece = self.move(self.read())
+        self.piece, self.read = piece, None
         return piece
 
 
@@ -152,18 +158,31 @@ def _read(stored: Any, like: Any, lazy: bool) -> Any:
     if not isinstance(like, Placed):
         if lazy and like.dim():
             return stored
-        return loaded(stored) if like.is_meta else _moved(lambda: loaded(stored), like.device, like.is_pinned())
+        return loaded(stored) if like.is_meta else _mover(like)(loaded(stored))
     layout, mesh = like.form.layout, like.form.mesh
     assert layout is not None and mesh is not None
     if not layout.holds(at := place_on(mesh)):
         return Placed(like.form, Cell(None), like.device)
     piece = stored.piece if isinstance(stored, Lazy) else lambda layout, *place: layout.piece(stored, *place).clone()
-    # An offloaded piece is not on its tensor's device. A donated one has no device to ask.
-    model = like.cell.piece
-    device, pinned = (like.device, False) if model is None else (model.device, model.is_pinned())
-    read = functools.partial(_moved, functools.partial(piece, layout, mesh.shape, at), device, pinned)
-    return Placed(like.form, _Unread(read) if lazy else Cell(read()), like.device)
+    move, sizes = _mover(like), mesh.shape
+    cell = _Unread(lambda: piece(layout, sizes, at), move) if lazy else Cell(move(piece(layout, sizes, at)))
+    return Placed(like.form, cell, like.device)
 
 
-def _moved(read: Callable[[], Tensor], device: torch.device, pinned: bool) -> Tensor:
-    return read().pin_memory() if pinned else read().to(device)
+def _piece(x: Tensor) -> Tensor | None:
+    """What this rank has of `x` now. Nothing is read."""
+    if not isinstance(x, Placed):
+        return None if isinstance(x, Lazy) else x
+    return None if isinstance(x.cell, _Unread) and x.cell.read else x.cell.piece
+
+
+def _mover(like: Tensor) -> Callable[[Tensor], Tensor]:
+    """Takes a piece from the host to where `like` has its own: an offloaded one is not on its tensor's device."""
+    if (model := _piece(like)) is None:  # unread, or donated
+        if isinstance(like, Placed) and isinstance(like.cell, _Unread):
+            return like.cell.move
+    elif folder := spill.folder_of(model):
+        return functools.partial(spill.stored, folder=folder)
+    elif model.is_pinned():
+        return Tensor.pin_memory
+    return functools.partial(Tensor.to, device=(like if model is None else model).device)

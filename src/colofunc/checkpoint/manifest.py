@@ -18,6 +18,7 @@ from colofunc.checkpoint.files import BLOCK_BYTES, MALFORMED, Entry, File, count
 from colofunc.core.errors import Error, describe
 from colofunc.core.layout import REPLICATED, Box, Factor, Shape, shape_of
 from colofunc.core.lazy import Lazy
+from colofunc.core.mesh import world_size
 from colofunc.core.tree import Tree
 
 NAME, FORMAT, VERSION = "manifest.json", "colofunc checkpoint", 1
@@ -166,8 +167,9 @@ class Manifest:
 
     def _read(self, name: str, box: Box) -> torch.Tensor:
         pieces, target = list(self._pieces(name, box)), memory.empty(shape_of(box), self.tensors[name].dtype)
+        unshared = 0 < target.numel() * world_size() <= math.prod(self.tensors[name].shape)
         for file, shape, shared in pieces:
-            file.read(name, shape, shared, target)
+            file.read(name, shape, shared, target, alone=unshared and slices.count(shared) == math.prod(shape))
         return target
 
     def verify(self) -> list[Error]:

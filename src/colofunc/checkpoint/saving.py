@@ -26,7 +26,7 @@ from colofunc.core.lazy import Lazy, loaded
 from colofunc.core.mesh import rank, world_size
 from colofunc.core.tree import Tree
 from colofunc.graph import trace
-from colofunc.runtime import ending, world
+from colofunc.runtime import ending, spill, world
 from colofunc.runtime.agreement import fingerprint, together
 
 Tensor = torch.Tensor
@@ -151,7 +151,8 @@ class _Save:
         entries = {key: files.Entry(x.dtype, tuple(x.shape)) for key, x in self.pieces.items()}
         partial = self.folder / f"{name}.tmp"
         try:
-            files.write(partial, entries, map(loaded, self.pieces.values()), {"file": name}, checked=True)
+            tensors = (spill.fetched(loaded(x)) for x in self.pieces.values())
+            files.write(partial, entries, tensors, {"file": name}, checked=True)
             partial.rename(self.folder / name)
         finally:
             partial.unlink(missing_ok=True)

@@ -51,6 +51,24 @@ def overlaps(source: tuple[Factor, ...], target: tuple[Factor, ...]) -> tuple[Ov
     return tuple(found)
 
 
+def count(shared: Overlaps) -> int:
+    return math.prod(sum(run.length for run in runs) for runs in shared)
+
+
+def shares(shared: Overlaps, parts: int) -> list[Overlaps]:
+    """Cut along the first dim into that many, or fewer if its runs are short.
+
+    >>> shares([[Overlap(10, 0, 5)]], 2)
+    [[[Overlap(source=10, target=0, length=2)]], [[Overlap(source=12, target=2, length=3)]]]
+    """
+    found: list[Overlaps] = []
+    for part in range(parts):
+        cuts = [(run, run.length * part // parts, run.length * (part + 1) // parts) for run in shared[0]]
+        if runs := [Overlap(run.source + low, run.target + low, high - low) for run, low, high in cuts if low < high]:
+            found.append([runs, *shared[1:]])
+    return found
+
+
 def _ranges(shape: Shape, shared: Overlaps) -> tuple[Array, Array]:
     """The starts and stops, in a flat source, of what is shared."""
     rows = numpy.zeros(1, numpy.int64)
