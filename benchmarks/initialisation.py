@@ -1,6 +1,5 @@
 """Peak resident memory of `step.init` under ZeRO-3 on 4 ranks, on Linux: `python -m benchmarks.initialisation`."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 import colofunc as cf
+from benchmarks.resident import resident
 from colofunc.core import tree
 
 RANKS = 4
@@ -48,18 +48,14 @@ SOURCES: dict[str, Callable[[], Any]] = {
 }
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _measure(name: str) -> tuple[int, int, int]:
     loss = cf.zero(lambda params, x: sum(leaf.sum() for leaf in tree.leaves(params)) * x.sum())
     step, batch = cf.train_step(loss, cf.optim.sgd(0.1), mesh=cf.Mesh("cpu", dp=RANKS)), torch.ones(RANKS)
     step.init(lambda: torch.randn(RANKS), batch)  # what a first trace imports is not counted
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     leaves = tree.leaves(step.init(SOURCES[name](), batch).params)
-    return _resident("VmHWM") - before, sum(cf.local(x).nbytes for x in leaves), max(x.nbytes for x in leaves)
+    return resident("VmHWM") - before, sum(cf.local(x).nbytes for x in leaves), max(x.nbytes for x in leaves)
 
 
 def main() -> None:

@@ -95,4 +95,5 @@ def _synchronize(device: torch.device) -> None:
 
 def _barrier(device: torch.device) -> None:
     _synchronize(device)
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()

@@ -66,6 +66,16 @@ def test_zero_holds_what_its_formula_says(stage, kept, most):
     assert peak_bytes(program) <= (most + 0.5) * WEIGHTS
 
 
+@pytest.mark.parametrize("sizes", [{}, {"dp": 2}])
+def test_an_update_that_waits_for_no_other_gradient_frees_its_own_at_once(sizes):
+    adamw = cf.optim.adamw(cf.optim.warmup_cosine_decay_schedule(0, 1, 2, 4))
+    alone, clipped = (
+        peak_bytes(step_programs(sizes, cf.train_step(cf.zero(gpt_loss), optimizer), *model(12), ranks=[0])[0])
+        for optimizer in (adamw, cf.optim.chain(cf.optim.clip_by_global_norm(1), adamw))
+    )
+    assert alone < 0.86 * clipped
+
+
 @pytest.mark.parametrize(("stage", "passes"), [(0, 2), (1, 2), (2, 2), (3, 3)])
 def test_zero_sends_what_its_formula_says(stage, passes):
     assert bytes_sent(zero_step(stage)) == pytest.approx(passes * WEIGHTS * (RANKS - 1) / RANKS, rel=0.05)

@@ -9,6 +9,7 @@ import torch
 
 from colofunc.compiler.emitter import members
 from colofunc.compiler.fuse import fuse_sums, fuse_updates
+from colofunc.compiler.hoist import hoist_updates
 from colofunc.compiler.lower import Lowering
 from colofunc.compiler.memory import Memory
 from colofunc.compiler.overlap import bucket_bytes, overlap
@@ -63,7 +64,8 @@ def build(
 
     held = [value for value in graph.inputs if value.layout.holds(lowering.at)]
     state_bytes = sum(math.prod(v.layout.local_shape(v.shape, space.sizes, {})) * v.dtype.itemsize for v in held)
-    tasks = fuse_sums(overlap(lowering.tasks, bucket_bytes(state_bytes)), results)
+    tasks = lowering.tasks if planned.offload else hoist_updates(lowering.tasks)  # the host's would hold up the device
+    tasks = fuse_sums(overlap(tasks, bucket_bytes(state_bytes)), results)
     given = [lowering.given(value) for value in graph.inputs]
     taken = {register for value in donated if (register := lowering.given(inputs[value]))}
     saved = {x: node.args[1] for node in graph.nodes if node.op is ops.STOW for x in lowering.made[node.outputs[0]]}

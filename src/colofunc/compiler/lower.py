@@ -16,7 +16,7 @@ from colofunc.core.layout import At, Cut, Partial, Shape, holders
 from colofunc.core.program import Register
 from colofunc.graph import adamw, ops
 from colofunc.graph.cost import flops
-from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of, replace_values
+from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of, replace_values, viewed
 from colofunc.partition.route import LOCAL, Space, move_of
 from colofunc.partition.rule import Piece
 
@@ -108,10 +108,11 @@ class Lowering(Emitter):
             results = [*self._compute(node, inputs, at)]
         backward = " in the backward pass" * (node.origin.role == "backward")
         source = f"{name_of(node.op).removeprefix('colofunc::')}{backward} at {node.origin.source}".removesuffix(" at ")
-        anywhere = node.origin.role == "update" and _is_light(node)
+        light = node.origin.role == "update" and _is_light(node)
+        renames = move_of(node) in ("slice", "spread") or viewed(node.outputs[0]) is not node.outputs[0]
         for task in self.tasks[start:]:
-            task.pace, task.instruction.source = pace, source
-            task.anywhere = anywhere and task.instruction.call is not _neutrals
+            task.pace, task.instruction.source, task.light, task.renames = pace, source, light, renames
+            task.anywhere = light and task.instruction.call is not _neutrals
         for value, register in zip(node.outputs, results):
             if register:
                 self.made[value].append(register)

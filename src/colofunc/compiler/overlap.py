@@ -13,8 +13,9 @@ from colofunc.compiler.task import Task
 from colofunc.core.program import Instruction, Register, Start, Wait
 from colofunc.graph import adamw
 
-_BUCKETS = 16  # about as many as a step has, between these sizes:
+_BUCKETS = 64  # a bucket is this share of a rank's state, between these sizes:
 _LEAST_BYTES, _MOST_BYTES = 1 << 21, 1 << 25
+_HEAVY = 3  # buckets
 _IN_FLIGHT = 2  # of reductions, and of messages; each holds on to its buffers
 
 
@@ -24,6 +25,10 @@ class _Bucket:
     tasks: list[Task] = field(default_factory=list)
     weight: int = 0
     handle: Register | None = None
+
+    @property
+    def travels(self) -> bool:
+        return isinstance(self.tasks[0].instruction.call, Start)
 
 
 def bucket_bytes(total: int) -> int:
@@ -102,16 +107,21 @@ class _Walk:
                 self._pending.update(dict.fromkeys(item.writes, _Bucket(None)))
             else:
                 self._submit(item)
-        if self._messages is None and len(self._flying) > _IN_FLIGHT:
-            for pace in ("later", "in order"):
-                while len(flying := [b for b in self._flying if b.tasks[0].pace == pace]) > _IN_FLIGHT:
-                    self._finish(flying[0])
+        for pace in ("later", "in order") if self._messages is None and len(self._flying) > 1 else ():
+            while self._too_many(flying := [b for b in self._flying if b.tasks[0].pace == pace and b.travels]):
+                self._finish(flying[0])
+        while done := next((bucket for bucket in self._flying if not bucket.travels), None):
+            self._finish(done)  # an update, which is over once it has started
+
+    def _too_many(self, flying: list[_Bucket]) -> bool:
+        """A leaf that is far larger than a bucket counts for all of them."""
+        return len(flying) > _IN_FLIGHT or any(bucket.weight > _HEAVY * self._limit for bucket in flying[:-1])
 
     def finish(self) -> list[Task]:
         self._run_spare()
         while self._open or self._flying or self._messages:
             self._flush_messages()
-            for bucket in [b for b in self._open.values() if isinstance(b.tasks[0].instruction.call, Start)]:
+            for bucket in [b for b in self._open.values() if b.travels]:
                 self._start(bucket)
             self._finish(next(iter([*self._flying, *self._open.values()])))
         return self._out

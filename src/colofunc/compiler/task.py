@@ -22,7 +22,9 @@ class Task:
     pace: Pace = "now"
     weight: int = 0  # bytes towards a bucket, counted alike on all ranks
     view: Literal["plain", "overlapping"] | None = None  # whether the result is a view of the first argument
-    anywhere: bool = False  # whether it is a light part of the update, which the host can run as well
+    light: bool = False  # whether it is a light part of the update,
+    anywhere: bool = False  # and the host can run it as well
+    renames: bool = False  # whether it is a view on the ranks that have anything to view
     in_place: Callable[..., Any] | None = None  # the same call, writing its result over the first argument
     overwrites: list[tuple[Register, Register]] = field(default_factory=list)  # arguments, and what each becomes
     into: dict[Register, Register] = field(default_factory=dict)  # for a result, a donated buffer that could take it

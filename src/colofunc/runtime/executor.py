@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from colofunc.core import compat
+from colofunc.core import compat, heap
 from colofunc.core.program import Group, Move, Program, Register, Start, Wait, registers
 from colofunc.runtime import collectives, moves, nans, transport, watch, world
 
 _FILE = "<colofunc program>"
+_LARGE_BYTES = 1 << 29  # of state and traffic, from which a CPU rank gives up some speed to hold less
+_CHECK_BYTES = 1 << 22  # of results, between two looks at the heap
 
 
 def connect(program: Program, rank: int, device: torch.device) -> dict[Group, transport.Transport]:
@@ -19,6 +21,11 @@ def connect(program: Program, rank: int, device: torch.device) -> dict[Group, tr
     groups = {ranks: world.process_group(ranks, device.type) for ranks in program.groups}
     kind = transport.transport_for(device)
     return {ranks: kind(group, ranks.index(rank), len(ranks)) for ranks, group in groups.items() if rank in ranks}
+
+
+def _is_large(program: Program) -> bool:
+    arriving = registers([each.results for each in program.instructions if isinstance(each.call, Wait)])
+    return sum(register.bytes for register in (*registers(program.inputs), *arriving)) >= _LARGE_BYTES
 
 
 class Executable:
@@ -56,6 +63,7 @@ class Executable:
 
         names.update((register, constant(x.detach().to(device))) for register, x in program.constants.items())
         lines = ["def run(inputs, after=None):", f" {targets(program.inputs)} = inputs; inputs.clear()"]
+        ceiling, made = constant(heap.Ceiling()) if device.type == "cpu" and _is_large(program) else None, 0
         for index, instruction in enumerate(program.instructions):
             call: Any = instruction.call
             if isinstance(call, Start):
@@ -69,6 +77,8 @@ class Executable:
             if watched:
                 lines[-1] += f"; after({index}, {', '.join(map(text, registers(instruction.results)))})"
             lines[-1] += f"; del {', '.join(freed)}" if freed else ""
+            if ceiling and (made := made + sum(x.bytes for x in registers(instruction.results))) >= _CHECK_BYTES:
+                lines[-1], made = f"{lines[-1]}; {ceiling}()", 0
         lines.append(f" return [{', '.join(text(register) for register in program.outputs)}]")
         exec(compile("\n".join(lines), _FILE, "exec"), namespace)
         return namespace["run"]
