@@ -23,6 +23,7 @@ from colofunc.runtime.world import from_all
 RANKS, WIDTH = 2, 1024
 LAYER = {"qkv": (3 * WIDTH, WIDTH), "out": (WIDTH, WIDTH), "up": (4 * WIDTH, WIDTH), "down": (WIDTH, 4 * WIDTH)}
 LAYER_BYTES = 3 * 12 * WIDTH**2 * 4
+PARTS = ["rows", "columns", "pause"]
 
 State = dict[str, torch.Tensor]
 
@@ -50,12 +51,14 @@ def _cache(folder: Path, warm: bool) -> None:
                 pass
 
 
-def _race(root: Path, layers: int, rounds: int) -> dict[tuple[str, str], list[float]]:
+def _race(root: Path, layers: int, rounds: int, only: list[str]) -> dict[tuple[str, str], list[float]]:
     state, seconds = _state(layers, cf.Mesh("cpu", dp=RANKS)), defaultdict(list)
-    likes = {"rows": state, "columns": cf.place(state, lambda _, x: P(*[None] * (x.dim() - 1), "dp"))}
+    likes = {"rows": state}
+    if "columns" in only:
+        likes["columns"] = cf.place(state, lambda _, x: P(*[None] * (x.dim() - 1), "dp"))
     targets = {name: cf.to_dtensor({key: x.clone() for key, x in like.items()}) for name, like in likes.items()}
     pieces, dtensors = list(cf.local(state).values()), cf.to_dtensor(state)
-    copies = [x.clone() for x in pieces]
+    copies = [x.clone() for x in pieces if "pause" in only]
 
     def timed(task: str, who: str, work: Callable[[], Any]) -> Any:
         dist.barrier()
@@ -80,17 +83,18 @@ def _race(root: Path, layers: int, rounds: int) -> dict[tuple[str, str], list[fl
         for who in order:
             timed("save", who, partial(save, who))
         for layout, warm in [("rows", False), ("rows", True), ("columns", True)]:
-            for who in order:
+            for who in order if layout in only else ():
                 _cache(root / who, warm)
                 for x in targets[layout].values():
                     x.to_local().zero_()
                 found = timed(f"load {layout}, {'cached' if warm else 'from disk'}", who, partial(load, who, layout))
                 if not all(torch.equal(found.pop(name), x) for name, x in cf.local(likes[layout]).items()):
                     raise cf.Error(f"{who} loaded other values than it saved.")
-        timed("pause", "a copy into new memory", lambda: [x.clone() for x in pieces])
-        timed("pause", "a copy into used memory", lambda: [copy.copy_(x) for copy, x in zip(copies, pieces)])
-        timed("pause", "colofunc", partial(cf.checkpoint.save, root / "background", state, background=True))
-        cf.checkpoint.wait()
+        if "pause" in only:
+            timed("pause", "a copy into new memory", lambda: [x.clone() for x in pieces])
+            timed("pause", "a copy into used memory", lambda: [copy.copy_(x) for copy, x in zip(copies, pieces)])
+            timed("pause", "colofunc", partial(cf.checkpoint.save, root / "background", state, background=True))
+            cf.checkpoint.wait()
         if cf.rank() == 0:
             for folder in root.iterdir():
                 shutil.rmtree(folder)
@@ -103,9 +107,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=7, help=f"of {LAYER_BYTES / 1e6:.0f} MB each (default: 7)")
     parser.add_argument("--rounds", type=int, default=5, help="timed, after one that is not (default: 5)")
     parser.add_argument("--folder", default=".", help="on the disk to measure (default: this one)")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="what to time after each save")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as root:
-        seconds = cf.launch(_race, RANKS, Path(root).resolve(), options.layers, options.rounds)[0]
+        seconds = cf.launch(_race, RANKS, Path(root).resolve(), options.layers, options.rounds, options.only)[0]
     print(
         f"{options.layers * LAYER_BYTES / 1e9:.2f} GB on {RANKS} ranks. Medians of {options.rounds} rounds, in seconds."
     )
@@ -117,7 +122,8 @@ def main() -> None:
                 f"{task}: colofunc {statistics.median(ours[1:]):.3f}, {who} {statistics.median(theirs[1:]):.3f}, "
                 f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             )
-    print(f"pause of the first background save: {seconds['pause', 'colofunc'][0]:.3f}")
+    if "pause" in options.only:
+        print(f"pause of the first background save: {seconds['pause', 'colofunc'][0]:.3f}")
 
 
 if __name__ == "__main__":

@@ -171,6 +171,28 @@ def test_a_newer_format_is_neither_loaded_nor_passed_over_nor_deleted(tmp_path):
             call()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"version": 0},
+        {"version": True},
+        {"tree": {"array": "x"}},
+        {"tensors": {"x": {"dtype": "int8", "shape": [2**62, 9], "cuts": [[[2**62]], [[9]]], "files": [0]}}},
+    ],
+)
+def test_a_manifest_that_another_program_got_wrong_is_named(tmp_path, change):
+    save(tmp_path, {"x": torch.ones(2, dtype=torch.bfloat16)})
+    edit_manifest(tmp_path, **change)
+    with pytest.raises(cf.Error, match=r"manifest.json is damaged"):
+        load(tmp_path)
+
+
+def test_latest_finds_a_checkpoint_that_is_always_saved_to_one_path(tmp_path):
+    for name in ("best", "", "best"):
+        save(tmp_path / name, numbered(1))
+        assert latest(tmp_path) == tmp_path / name
+
+
 def test_latest_is_the_last_saved_that_is_whole(tmp_path):
     assert latest(tmp_path) is None and latest(tmp_path / "absent") is None
     for name in ("step-9", "step-10", "step-2", "step-3", "step-4"):

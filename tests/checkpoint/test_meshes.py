@@ -100,6 +100,20 @@ def test_frozen_leaves_loss_scales_and_each_ranks_own_errors_resume_to_the_bit(t
     simulate({"dp": 2}, work, alike=True)
 
 
+def test_averages_and_partitioned_optimizers_resume_to_the_bit_with_no_like(tmp_path):
+    parts = cf.optim.partition({"m": cf.optim.muon(0.02), "a": cf.optim.adamw(0.01)}, {"up": "m", "*": "a"})
+    optimizer, batch = cf.optim.chain(parts, cf.optim.track_average(0.9)), mlp_batch()
+
+    def work(mesh):
+        loss = stack(mlp_loss, cf.zero(stage=3), cf.freeze(params=["bias"]))
+        first, second = (cf.train_step(loss, optimizer, mesh=mesh) for _ in range(2))
+        save(tmp_path, state := first(first.init(mlp_params(), batch), batch)[0])
+        found, expected = cf.unshard([second(load(tmp_path, lazy=True), batch), first(state, batch)])
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+    simulate({"dp": 2}, work, alike=True)
+
+
 def test_replicas_are_written_once_and_the_work_is_shared(tmp_path):
     tree = {name: torch.randn(256, 256) for name in "abcdefgh"}
     simulate({"dp": 2, "tp": 2}, lambda mesh: save(tmp_path, cf.place(tree, {"[a-d]": P("tp")}, mesh=mesh)))

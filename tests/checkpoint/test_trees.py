@@ -96,6 +96,17 @@ def test_like_gives_the_classes_and_the_file_gives_the_values(tmp_path):
     assert type(found["user"]) is UserDict and load(tmp_path)["pair"]["second"] == 3
 
 
+def test_an_empty_list_in_like_takes_what_it_has_grown_to(tmp_path):
+    save(tmp_path, tree := {"losses": [2.0, 1.5], "empty": (), "step": 2})
+    assert load(tmp_path, like={"losses": [], "empty": (), "step": 0}) == tree
+
+
+def test_a_number_against_a_tensor_is_an_error_even_in_a_partial_load(tmp_path):
+    save(tmp_path, {"step": torch.tensor(3), "epoch": 1})
+    with pytest.raises(cf.Error, match=r"step  is int64\[\], and like has a plain int"):
+        load(tmp_path, like={"step": 0, "epoch": 0}, partial=True)
+
+
 def test_every_misfit_is_listed(tmp_path):
     x = torch.ones(2)
     save(tmp_path, {"same": x, "old": [x], "shape": x, "narrow": x, "whole": x, "frozen": x, "epoch": 1})

@@ -56,8 +56,8 @@ def walk(node: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 
 def rebuilt(node: Tree, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Tree:
-    """The tree, of the same classes, with `change(keys, leaf)` for each leaf of `walk`."""
-    if (found := children(node)) is None:
+    """The tree, of the same classes, with `change(keys, leaf)` for each leaf of `walk` and each empty container."""
+    if not (found := children(node)):
         return change(keys, node)
     new = {key: rebuilt(child, change, (*keys, key)) for key, child in found}
     level = trees.one_level(node)

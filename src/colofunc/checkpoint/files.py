@@ -196,7 +196,8 @@ class File:
     def read(self, name: str, shape: Shape, shared: slices.Overlaps, target: Tensor, alone: bool = False) -> None:
         """Copies the part that `shared` describes from a stored tensor of that shape into the dense `target`.
 
-        If no other rank needs this tensor, `alone`, what comes from the disk is not left in the system's cache.
+        With `alone`, no other rank needs that part. If it is all of the tensor and comes from the disk, it is dropped
+        from the system's cache, or a load would take twice its size in new memory.
         """
         width, whole = target.element_size(), [slices.Overlap(0, 0, target.element_size())]
         with opened(self.path, self._root) as file:
@@ -204,16 +205,17 @@ class File:
                 raise Error(f"{self.path} has changed since it was loaded. Load it again.")
             fetch, into = functools.partial(self._fetch, file, name), bytes_of(target).reshape(*target.shape, width)
             copy, before = functools.partial(slices.copy, fetch, (*shape, width), target=into), _disk_reads()
-            # One thread waits for the disk while another fills new memory. A background save may outlast the time
-            # in which Python lets threads start.
-            count = min(slices.count([*shared, whole]) // _LEAST_SHARE, _READERS)
+            # One thread waits for the disk while another fills new memory. A part of a piece is many short reads,
+            # which would only fight for the GIL, and a background save may outlast the time when threads can start.
+            size = self.entries[name].bytes if slices.count(shared) == math.prod(shape) else 0
+            count = min(size // _LEAST_SHARE, _READERS)
             if count > 1 and threading.current_thread() is threading.main_thread():
                 with ThreadPoolExecutor(count) as readers:
                     list(readers.map(copy, slices.shares([*shared, whole], count)))
             else:
                 copy([*shared, whole])
-            if alone and _disk_reads() > before and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), self._starts[name][0], self.entries[name].bytes, os.POSIX_FADV_DONTNEED)
+            if alone and size and _disk_reads() > before and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), self._starts[name][0], size, os.POSIX_FADV_DONTNEED)
 
     def verify(self) -> None:
         with opened(self.path, self._root) as file:

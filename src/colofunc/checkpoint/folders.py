@@ -92,10 +92,12 @@ def abandon(folder: Path, save_id: str, made: list[Path]) -> None:
             path.rmdir()
 
 
-def newest_first(parent: Path, failed: Callable[[Error], None] = lambda error: None) -> list[Manifest]:
+def newest_first(
+    parent: Path, failed: Callable[[Error], None] = lambda error: None, itself: bool = False
+) -> list[Manifest]:
     """The checkpoints in a folder whose manifests can be read. `failed` hears of the others."""
     found = []
-    for folder in sorted(parent.iterdir()):
+    for folder in [parent] * itself + sorted(parent.iterdir()):
         try:
             with contextlib.suppress(PermissionError):  # another user's, or lost+found
                 found += [Manifest(folder)] if manifest.is_ours(folder) else []
@@ -110,7 +112,8 @@ def newest(parent: Path) -> Path | None:
             raise error
         warnings.warn(f"latest() passes over a checkpoint. {error}", stacklevel=1)
 
-    for each in newest_first(parent, failed) if parent.exists() else ():
+    # A job that always saves to one path, and was told None, would start again and save over its progress.
+    for each in newest_first(parent, failed, itself=True) if parent.exists() else ():
         try:
             each.files()
         except Error as error:

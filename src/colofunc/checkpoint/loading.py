@@ -84,7 +84,9 @@ def _match(path: StrPath, stored: Tree, like: Tree, partial: bool, may_round: bo
 
     def visit(keys: Keys, theirs: Any, ours: Any) -> None:
         below, stored_below = encoding.children(ours), encoding.children(theirs)
-        if below is not None and stored_below is not None:
+        if type(ours) is type(theirs) is list and theirs and not ours and _is_plain(theirs):  # a history, say
+            found[keys] = theirs
+        elif below is not None and stored_below is not None:
             others = dict(stored_below)
             for key, child in below:
                 visit((*keys, key), others.pop(key, _ABSENT), child)
@@ -96,6 +98,8 @@ def _match(path: StrPath, stored: Tree, like: Tree, partial: bool, may_round: bo
                 misfits.append(f"{shown(keys)}  is {_form(theirs)}, and like has {_form(ours)}")
         elif below is None and not has_data(ours) and theirs is not _ABSENT and _is_plain(theirs):
             found[keys] = theirs
+        elif below is stored_below is None and not any(x is None or x is _ABSENT for x in (theirs, ours)):
+            misfits.append(f"{shown(keys)}  is {_form(theirs)}, and like has {_form(ours)}")
         else:
             missing.extend(shown(own) for own, _ in encoding.walk(ours, keys))
             extra.extend(shown(own) for own, leaf in encoding.walk(theirs, keys) if leaf is not _ABSENT)
@@ -118,7 +122,7 @@ def _is_plain(node: Tree) -> bool:
 
 
 def _form(x: Any) -> str:
-    return describe(x.dtype, x.shape)
+    return describe(x.dtype, x.shape) if has_data(x) else f"a plain {type(x).__name__}"
 
 
 def _fits(stored: Any, like: Any, may_round: bool) -> bool:

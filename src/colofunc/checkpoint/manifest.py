@@ -66,6 +66,7 @@ class Stored:
         covered = tuple(math.prod(map(sum, factors)) for factors in cuts)
         if covered != stored.shape or len(stored.files) != math.prod(len(own) for dim in cuts for own in dim):
             raise ValueError("a tensor's pieces do not make up its shape")
+        counts([math.prod(filter(None, stored.shape)) * stored.dtype.itemsize])
         return stored
 
 
@@ -111,6 +112,8 @@ class Manifest:
     def _parse(self, content: dict[str, Any]) -> None:
         if content["format"] != FORMAT:
             raise ValueError(f"its format is {content['format']!r}")
+        if type(content["version"]) is not int or content["version"] < 1:
+            raise ValueError(f"its version is {content['version']!r}")
         if content["version"] > VERSION:
             raise NewerFormat(
                 f"{self.folder / NAME} has format version {content['version']}, which is newer than this colofunc's "
@@ -123,7 +126,12 @@ class Manifest:
         if not re.fullmatch("[0-9a-f]{16}", self.id) or not self._block:
             raise ValueError("its id or its block size is not valid")
         self.tensors = {name: Stored.from_json(item) for name, item in content["tensors"].items()}
-        encoding.decode(self._tree, lambda kind, name: self.tensors[name])
+        encoding.decode(self._tree, self._check_leaf)
+
+    def _check_leaf(self, kind: str, name: str) -> None:
+        dtype = self.tensors[name].dtype
+        if kind != "tensor":
+            torch.empty(0, dtype=dtype, device="cpu").numpy()  # not every dtype is one of numpy's
 
     def file(self, number: int) -> File:
         if number not in self._files:
@@ -167,9 +175,9 @@ class Manifest:
 
     def _read(self, name: str, box: Box) -> torch.Tensor:
         pieces, target = list(self._pieces(name, box)), memory.empty(shape_of(box), self.tensors[name].dtype)
-        unshared = 0 < target.numel() * world_size() <= math.prod(self.tensors[name].shape)
+        alone = 0 < target.numel() * world_size() <= math.prod(self.tensors[name].shape)
         for file, shape, shared in pieces:
-            file.read(name, shape, shared, target, alone=unshared and slices.count(shared) == math.prod(shape))
+            file.read(name, shape, shared, target, alone)
         return target
 
     def verify(self) -> list[Error]:

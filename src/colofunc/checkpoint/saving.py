@@ -248,7 +248,10 @@ def wait_for(folder: Path) -> None:
 
 
 def latest(folder: StrPath) -> Path | None:
-    """The checkpoint in `folder` that was saved last and is whole, or None. Every rank calls it, and gets the same."""
+    """The checkpoint in `folder` that was saved last and is whole, or None. Every rank calls it, and gets the same.
+
+    `folder` counts too, if it is a checkpoint itself.
+    """
     join_job()
     wait()
     found = None
@@ -258,8 +261,8 @@ def latest(folder: StrPath) -> Path | None:
             found = folders.newest(parent) if rank() == 0 else None
         except OSError as error:
             raise Error(f"latest(): cannot list {parent}: {error.strerror}.") from error
-    found = _from_all(found)[0]
-    return found and Path(folder).expanduser() / found.name
+    found = _from_all(found and found.relative_to(parent))[0]
+    return found and Path(folder).expanduser() / found
 
 
 def _wait_alone() -> None:
