@@ -142,7 +142,7 @@ def test_a_budget_holds_and_more_of_it_computes_less():
 def test_a_budget_counts_the_microbatches_that_the_schedule_holds(schedule):
     args, loss = large(6), cf.pipeline(gpt_loss, microbatches=4, schedule=schedule)
     least = least_budget(lambda budget: weighed(cf.remat(loss, budget=budget), args, pp=2))
-    budget = (least + weighed(loss, args, pp=2)[0]) // 2
+    budget = (least + max(weighed(loss, args, rank, pp=2)[0] for rank in (0, 1))) // 2
     peaks = [weighed(cf.remat(loss, budget=budget), args, rank, pp=2)[0] for rank in (0, 1)]
     assert 0.6 * budget < max(peaks) < 1.1 * budget
 
@@ -154,3 +154,24 @@ def test_bad_options():
         cf.remat(gpt_block, policy="attention", budget=1)
     with pytest.raises(cf.Error, match=r"keeps \['hiden'\].*\['hidden'\]"):
         cf.jit(per_block(written_block, policy=["hiden"]))(gpt_params(), gpt_batch(), seed=0)
+
+
+def masked_block(layer, x):
+    """As Hugging Face's models do, each block makes a mask for the whole batch, from its shape alone."""
+    mask = torch.ones(len(x), 1, x.shape[1], x.shape[1], dtype=torch.bool).tril()
+    q, k, v = torch.einsum("bsd,dchw->cbhsw", x, layer["qkv"])
+    return x + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2) @ layer["out"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "sizes"),
+    [
+        (functools.partial(gpt_loss, block=masked_block), {}),
+        (cf.shard(gpt_loss, batch=cf.P(None, "cp"), attention="ring"), {"cp": 2}),
+        (cf.pipeline(gpt_loss, microbatches=2, schedule="interleaved", chunks=2), {"pp": 2}),
+    ],
+    ids=["masks", "ring", "two stages on a rank"],
+)
+def test_the_least_budget_is_near_what_its_plan_needs(loss, sizes):
+    least = least_budget(lambda budget: weighed(cf.remat(loss, budget=budget), **sizes))
+    assert 0.8 * least < weighed(cf.remat(loss, budget=least), **sizes)[0] < 1.1 * least

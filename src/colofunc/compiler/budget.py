@@ -21,6 +21,11 @@ class _Stage(NamedTuple):
     least: int  # that Rotor needs
     put_off: int  # the most that W actions still have to read, which no plan changes
 
+    @property
+    def waiting(self) -> int:
+        """The part of `least` that is needed while another stage runs."""
+        return min(self.held * self.chain.entering, self.least)
+
 
 def spans_of(graph: Graph, scope: Scope, sizes: Sizes, planned: Planned) -> list[list[list[Node]]]:
     """For each depth of nesting, the outermost first: the nodes of each span."""
@@ -40,20 +45,25 @@ def spans_of(graph: Graph, scope: Scope, sizes: Sizes, planned: Planned) -> list
             )
             for now in moments
         ) + max((chain.working for chain in chains.values()), default=0)
-        if plain > budget:
-            ranks.append((stages, sum(stage.least + stage.put_off for stage in stages), plain))
-    if (least := max((min(needs) for _, *needs in ranks), default=0)) > budget:
+        # A message from another stage may arrive while an action runs.
+        edges = [max(chain.entering, chain.links[-1].gradient) for chain in chains.values() if planned.axis]
+        if plain + (arriving := max(edges, default=0)) > budget:
+            work = max(stage.least - stage.waiting for stage in stages)  # a rank's stages take turns with this room
+            needed = work + arriving + sum(stage.waiting + stage.put_off for stage in stages)
+            ranks.append((stages, work, needed, plain + arriving))
+    if (least := max((min(needs) for _, _, *needs in ranks), default=0)) > budget:
         raise Error(
             f"remat(): no plan keeps the activations within {amount(budget)}. The least budget that can be met "
             f"is {amount(least)}. Raise it, or use smaller microbatches."
         )
 
     levels: list[list[list[Node]]] = []
-    for stages, needed, _ in ranks:
+    for stages, work, needed, _ in ranks:
         wishes = [1 + stage.held * stage.chain.saved for stage in stages]
-        for (chain, held, least, _), wish in zip(stages, wishes):
+        for stage, wish in zip(stages, wishes):
+            chain, memory = stage.chain, work + stage.waiting + (budget - needed) * wish // sum(wishes)
             around: list[int] = []
-            for start, stop in rotor.solve(chain.links, least + (budget - needed) * wish // sum(wishes), held):
+            for start, stop in rotor.solve(chain.links, memory, stage.held, lent=work * (len(stages) > 1)):
                 around = [*(end for end in around if end > start), stop]
                 levels += [[] for _ in range(len(around) - len(levels))]
                 levels[len(around) - 1].append([*itertools.chain(*chain.parts[start:stop])])

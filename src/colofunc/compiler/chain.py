@@ -11,6 +11,7 @@ import torch
 from colofunc.compiler import rotor
 from colofunc.compiler.kernels import kernels_of
 from colofunc.compiler.planning import Planned
+from colofunc.compiler.ring import ring_axis
 from colofunc.compiler.saved import activations
 from colofunc.core import compat
 from colofunc.core.program import Register
@@ -56,6 +57,10 @@ class Sizes:
         operands = node.inputs[: 2 if name_of(node.op) in ("add", "mul") else 1]
         able = move_of(node) == "all_reduce" or (not move_of(node) and kernels_of(node.op)[1] is not None)
         return able and value.bytes == node.outputs[0].bytes and value in map(self.base, operands)
+
+    def scratch(self, node: Node) -> int:
+        """What a node holds beside its operands and results. In a ring, keys and values visit, and gradients follow."""
+        return 2 * sum(map(self.local, node.args[-5:-3])) if ring_axis(node) else 0
 
     def time(self, node: Node) -> float:
         out = node.outputs[0]
@@ -120,6 +125,7 @@ class Chain:
             )
             self.links.insert(0, link)
             done += len(own)
+        self.entering = sizes.total(crossing[0])
         held = list(itertools.accumulate((link.saved for link in self.links), initial=self.links[0].saved_input))
         self.saved = held[-1]  # with nothing computed again; and how much more is then alive at the peak:
         self.working = max(0, *(x + max(link.backward, link.forward) - self.saved for x, link in zip(held, self.links)))
@@ -132,7 +138,8 @@ class Chain:
         for node in reversed(nodes):
             reads = set(filter(self._sizes, map(self._sizes.base, node.inputs))) - ignored
             reused = {value for value in reads - live if self._sizes.overwrites(node, value)}
-            during.append(self._sizes.total((live | reads | set(node.outputs)) - ignored - set([*reused][:1])))
+            held = (live | reads | set(node.outputs)) - ignored - set([*reused][:1])
+            during.append(self._sizes.total(held) + self._sizes.scratch(node))
             live = live.difference(node.outputs) | reads
             before.append(live)
         return during[::-1], before[::-1]

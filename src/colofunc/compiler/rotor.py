@@ -48,20 +48,26 @@ def least(links: Sequence[Link], held: int = 1) -> int:
     return int(needs[0, -1] + held * saved_input[0] + (held - 1) * other_input[0])
 
 
-def solve(links: Sequence[Link], memory: int, held: int = 1) -> list[Span]:
-    """The spans to compute again, each before those inside it. `memory` is at least `least(links, held)`."""
+def solve(links: Sequence[Link], memory: int, held: int = 1, lent: int = 0) -> list[Span]:
+    """The spans to compute again, each before those inside it. `memory` is at least `least(links, held)`.
+
+    Of it, `lent` is only to work in: other chains have it between this one's two passes.
+    """
     sizes = [size for link in links for size in link[1:]]
     unit = max(math.gcd(*sizes), -(-memory // _SLOTS), 1)
     room = (memory - held * links[0].saved_input) // unit
     table = _Table(links, unit, room + _MARGIN + 1)
     for slots in range(room, room + _MARGIN + 1):
         # Each microbatch that waits holds `share`. The one that runs has that too, and all that the others leave.
-        shares = numpy.unique(numpy.linspace(0, slots // held, _SHARES).astype(int)) if held > 1 else [slots]
+        most = max(slots - lent // unit, 0) // held
+        shares = numpy.unique(numpy.linspace(0, most, _SHARES).astype(int)) if held > 1 else [most]
         plans = [(table.outermost(share, slots - held * share), share, slots - held * share) for share in shares]
         times, share, slack = min(plans, key=lambda plan: plan[0][0, plan[1]])
         if times[0, share] < math.inf:
             return table.spans(0, len(links) - 1, share, times, slack)
-    return [(0, len(links)), *solve(links, least(links))] if held > 1 else solve(links, memory + memory // _MARGIN + 1)
+    if held > 1 or lent:
+        return [(0, len(links)), *solve(links, least(links))]
+    return solve(links, memory + memory // _MARGIN + 1)
 
 
 class _Table:

@@ -14,9 +14,12 @@ from colofunc.partition.route import RESHARD
 
 
 def activations(graph: Graph, planned: Planned) -> set[Value]:
-    """What is computed from the batch, or drawn at random."""
+    """What is computed from the batch, or drawn at random, or made from no weight at all, as an attention mask is."""
     batch = {new for new, old in zip(graph.inputs, planned.problem.graph.inputs) if old in planned.batch}
-    return graph.downstream([*batch, *(node.outputs[0] for node in graph.nodes if node.op is random.DRAW)]) - batch
+    fed = graph.downstream([*batch, *(node.outputs[0] for node in graph.nodes if node.op is random.DRAW)])
+    weighted = graph.downstream(value for value in (*graph.inputs, *graph.constants) if value.shape)
+    forward = {value for node in graph.nodes if node.origin.role == "forward" for value in node.outputs}
+    return (fed | (forward - weighted)) - batch
 
 
 def keep_small(graph: Graph, planned: Planned) -> Graph:
