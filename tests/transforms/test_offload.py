@@ -16,6 +16,7 @@ from harness import (
     gpt_block,
     gpt_loss,
     gpt_params,
+    gradient_programs,
     mlp_batch,
     mlp_loss,
     mlp_params,
@@ -175,8 +176,15 @@ def test_moves_work_in_inference_mode():
         assert_close(cf.jit(cf.zero(mlp_loss, offload="cpu"))(params, batch), mlp_loss(params, batch))
 
 
-def test_weights_are_fetched_while_matmuls_run():
-    instructions = program(offload="cpu").instructions
+def with_wide_leaves():
+    """Each gradient that leaves is larger than the distance by which fetches run ahead."""
+    params = gpt_params(6, 32, 128, vocab=512, length=4, dtype=torch.float32, device="meta")
+    return gradient_programs({"dp": 4}, cf.zero(gpt_loss, offload="cpu"), params, gpt_batch(0, 4, 4), ranks=[0])[0]
+
+
+@pytest.mark.parametrize("make", [functools.partial(program, offload="cpu"), with_wide_leaves], ids=["narrow", "wide"])
+def test_weights_are_fetched_while_matmuls_run(make):
+    instructions = make().instructions
     waits = {each.args[0]: index for index, each in enumerate(instructions) if isinstance(each.call, Wait)}
     fetches = [
         instructions[index : waits[each.results]]

@@ -4,6 +4,7 @@ A register with a *home* has a copy there whenever it is not in use. Each run of
 which it is fetched a little ahead. This pass changes no communication, so each rank decides for itself.
 """
 
+import bisect
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -43,7 +44,8 @@ class Stays:
         self.of: dict[Register, list[Stay]] = defaultdict(list)
         self.window = min(sum(register.bytes for register in self.homes) // _WINDOWS, _MOST_BYTES)
         self.events: list[tuple[int, int]] = []  # the task and the clock at which each stay is first needed
-        self._horizon, self._hosted = -1, set[Register]()
+        self._fetches: list[tuple[int, int]] = []  # likewise, by a clock that counts only what is fetched
+        self._hosted = set[Register]()
 
         for index, task in enumerate(tasks):
             reads = [self.base(register) for register in task.reads]
@@ -66,15 +68,13 @@ class Stays:
 
     def _use(self, index: int, used: list[Register], place: Place, made: bool = False) -> None:
         clock = before = self.events[-1][1] if self.events else 0
-        while self._horizon + 1 < len(self.events) and clock - self.events[self._horizon + 1][1] >= self.window:
-            self._horizon += 1
-        # A fetch starts before the task that last needed a window's worth of others.
-        ahead = self.events[self._horizon + 1][0] if self._horizon + 1 < len(self.events) else index
-        ahead = min([ahead, *(at for at, _ in self.events[-1:])])
+        recent = self._window_ago(self.events, index)
+        # A fetch starts before the task that last needed a window's worth of others, whatever has been made since.
+        ahead = min(recent, self._window_ago(self._fetches, index))
         for register in used:
             if register in self.homes:
                 stays = self.of[register]
-                if stays and stays[-1].place == place and (stays[-1].last >= ahead or place == self.homes[register]):
+                if stays and stays[-1].place == place and (stays[-1].last >= recent or place == self.homes[register]):
                     stays[-1].last = index
                     continue
                 start = index if made else min(index, max(ahead, stays[-1].last + 1 if stays else 0))
@@ -82,6 +82,14 @@ class Stays:
                 stays.append(Stay(register, place, start, index, clock))
         if clock > before:
             self.events.append((index, clock))
+        if clock > before and not made:
+            self._fetches.append((index, clock - before + (self._fetches[-1][1] if self._fetches else 0)))
+
+    def _window_ago(self, events: list[tuple[int, int]], index: int) -> int:
+        if not events:
+            return index
+        first = bisect.bisect_right(events, events[-1][1] - self.window, key=lambda event: event[1])
+        return events[min(first, len(events) - 1)][0]
 
     def gaps(self, among: set[Register]) -> list[tuple[Stay, Stay]]:
         """Where a register leaves the device only to come back."""
