@@ -136,6 +136,17 @@ def test_a_full_disk_is_named_and_leaves_the_state_whole(tmp_path):
     assert_close(cf.launch(work, 1)[0], mlp_params())
 
 
+def test_one_ranks_bad_disk_is_an_error_on_all(tmp_path):
+    (tmp_path / "1").touch()
+
+    def work(mesh):
+        loss = cf.zero(mlp_loss, offload="disk", folder=tmp_path / str(cf.rank()))
+        with pytest.raises(cf.Error, match="cannot get"):
+            cf.train_step(loss, clipped(), mesh=mesh).init(mlp_params(), mlp_batch())
+
+    simulate({"dp": 2}, work)
+
+
 def large(layers=12):
     return gpt_params(layers, 8, 64, vocab=512, length=4, dtype=torch.float32, device="meta"), gpt_batch(0, 4, 4)
 

@@ -17,7 +17,7 @@ from colofunc.core.errors import Error, listing, user_line
 from colofunc.core.mesh import Mesh, rank_at
 from colofunc.partition.propagate import describe_fallbacks
 from colofunc.runtime import world
-from colofunc.runtime.agreement import agree
+from colofunc.runtime.agreement import agree, together
 
 Tensor = torch.Tensor
 
@@ -98,7 +98,8 @@ class Runner:
             )
         if not self._casual:
             self._count_trace(call)
-        return Compiled(job, built, mesh)
+        with together(mesh.size > 1 and built.offloads):  # one host's disk may be full
+            return Compiled(job, built, mesh)
 
     def _count_trace(self, call: Call) -> None:
         before, self._latest = self._latest, dict(zip(call.paths(), call.described))

@@ -33,6 +33,7 @@ class Built:
     graph: Graph  # partitioned, so its inputs and outputs have their layouts
     fallbacks: list[Node]
     undivided: Node | None  # the first heavy node, if most of the work runs on all microbatches at once
+    offloads: bool  # on any rank
 
 
 def build(
@@ -92,7 +93,8 @@ def build(
         digest=_digest(graph, planned, mesh),
         donated=frozenset(taken),
     )
-    return Built(program, graph, partitioned.fallbacks, _undivided(graph, planned))
+    offloads = bool(planned.offload) or any(node.op is ops.STOW for node in graph.nodes)
+    return Built(program, graph, partitioned.fallbacks, _undivided(graph, planned), offloads)
 
 
 def _gradients(graph: Graph) -> set[Value]:
