@@ -7,7 +7,7 @@ demo: .venv/.core
 	$(BIN)/colofunc train --mesh dp=2 --steps 300
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

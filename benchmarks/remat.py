@@ -4,7 +4,6 @@
 """
 
 import functools
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import colofunc as cf
 from benchmarks import gpt, meters
 
-MODEL = gpt.Config(layers=24, width=64, heads=2, length=128, vocabulary=256, batch=16)
+MODEL = gpt.Config(layers=24, width=64, heads=2, length=128, vocabulary=256, batch=32)
 BUDGETS = (0.15, 0.3, 0.5, 0.75)  # of the memory without recomputation
-ROUNDS = 7
+ROUNDS = 5
 CPU = torch.device("cpu")
 
 
@@ -62,7 +61,7 @@ def _points() -> list[Point]:
 
 
 def _peak(run: Callable[[], Any]) -> int:
-    """Beyond the weights and the batch. The weights' gradients are in it, and are 2% of the most."""
+    """Beyond the weights and the batch. The weights' gradients are in it, and are 1% of the most."""
     return meters.peak_bytes(lambda: run, CPU)
 
 
@@ -97,7 +96,7 @@ def main(arguments: list[str]) -> None:
     times = [[meters.timed(point.run, CPU)[0] for point in points] for _ in range(ROUNDS)]
     rows = []
     for index, point in enumerate(points):
-        peak, ratio = _peak(point.run), statistics.median(each[index] / each[0] for each in times)
+        peak, ratio = _peak(point.run), min(each[index] for each in times) / min(each[0] for each in times)
         held = f", {peak / point.budget:.3f} of its budget of {point.budget / 1e6:.1f} MB" if point.budget else ""
         print(f"{point.family} {point.label}: time {ratio:.2f}, {peak / 1e6:.1f} MB{held}")
         rows.append((point, peak / 1e6, ratio))
