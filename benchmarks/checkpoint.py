@@ -23,7 +23,15 @@ from colofunc.runtime.world import from_all
 RANKS, WIDTH = 2, 1024
 LAYER = {"qkv": (3 * WIDTH, WIDTH), "out": (WIDTH, WIDTH), "up": (4 * WIDTH, WIDTH), "down": (WIDTH, 4 * WIDTH)}
 LAYER_BYTES = 3 * 12 * WIDTH**2 * 4
-PARTS = ["rows", "columns", "pause"]
+PARTS = ["rows", "columns", "undonated", "pause"]
+# torch always overwrites the old state. We do so unless "undonated", which fills new memory.
+LOADS = [
+    ("rows", "rows", False),
+    ("rows", "rows", True),
+    ("columns", "columns", True),
+    ("undonated", "rows", False),
+    ("undonated", "rows", True),
+]
 
 State = dict[str, torch.Tensor]
 
@@ -57,6 +65,7 @@ def _race(root: Path, layers: int, rounds: int, only: list[str]) -> dict[tuple[s
     if "columns" in only:
         likes["columns"] = cf.place(state, lambda _, x: P(*[None] * (x.dim() - 1), "dp"))
     targets = {name: cf.to_dtensor({key: x.clone() for key, x in like.items()}) for name, like in likes.items()}
+    used = {name: {key: x.clone() for key, x in like.items()} for name, like in likes.items()}
     pieces, dtensors = list(cf.local(state).values()), cf.to_dtensor(state)
     copies = [x.clone() for x in pieces if "pause" in only]
 
@@ -72,7 +81,10 @@ def _race(root: Path, layers: int, rounds: int, only: list[str]) -> dict[tuple[s
             return cf.checkpoint.save(root / who, state)
         dcp.save(dtensors, storage_writer=dcp.FileSystemWriter(root / who, sync_files=True))
 
-    def load(who: str, layout: str) -> State:
+    def load(who: str, layout: str, donate: bool) -> State:
+        if who == "colofunc" and donate:
+            used[layout] = cf.checkpoint.load(root / who, like=used[layout], donate=True)
+            return cf.local(used[layout])
         if who == "colofunc":
             return cf.local(cf.checkpoint.load(root / who, like=likes[layout]))
         dcp.load(targets[layout], checkpoint_id=root / who)
@@ -82,12 +94,13 @@ def _race(root: Path, layers: int, rounds: int, only: list[str]) -> dict[tuple[s
         order = ["colofunc", "torch"][:: 1 if number % 2 else -1]
         for who in order:
             timed("save", who, partial(save, who))
-        for layout, warm in [("rows", False), ("rows", True), ("columns", True)]:
-            for who in order if layout in only else ():
+        for part, layout, warm in LOADS:
+            for who in order if part in only else ():
                 _cache(root / who, warm)
-                for x in targets[layout].values():
-                    x.to_local().zero_()
-                found = timed(f"load {layout}, {'cached' if warm else 'from disk'}", who, partial(load, who, layout))
+                for x in cf.local(used[layout]).values() if who == "colofunc" else targets[layout].values():
+                    (x if who == "colofunc" else x.to_local()).zero_()
+                task = f"load {part}, {'cached' if warm else 'from disk'}"
+                found = timed(task, who, partial(load, who, layout, donate=part != "undonated"))
                 if not all(torch.equal(found.pop(name), x) for name, x in cf.local(likes[layout]).items()):
                     raise cf.Error(f"{who} loaded other values than it saved.")
         if "pause" in only:

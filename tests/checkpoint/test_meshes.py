@@ -169,6 +169,24 @@ def test_a_stage_reads_only_its_layers(tmp_path, monkeypatch):
     assert read == {0: 2, 1: 2}
 
 
+def test_a_donated_like_gives_its_memory_unless_it_does_not_fit_or_is_shared(tmp_path):
+    save(tmp_path, tree := {name: torch.randn(5, 3) for name in ("own", "wider", "one", "other")})
+
+    def work(mesh):
+        zeros = {name: torch.zeros(5, 3, dtype=torch.float64 if name == "wider" else None) for name in tree}
+        like = cf.place(zeros, P("dp"), mesh=mesh)
+        like["other"], address = like["one"], cf.local(like["own"]).data_ptr()
+        with pytest.raises(cf.Error, match="does not fit"):
+            load(tmp_path, like=like | {"new": 1}, donate=True)
+        found = load(tmp_path, like=like, donate=True)
+        torch.testing.assert_close(cf.unshard(found), tree, rtol=0, atol=0, check_dtype=False)
+        assert cf.local(found["own"]).data_ptr() == address and not cf.local(like["one"]).any()
+        with pytest.raises(cf.Error, match="donated"):
+            cf.local(like["wider"])
+
+    simulate({"dp": 2}, work)
+
+
 def test_a_piece_lands_on_the_device_of_the_likes_piece(tmp_path):
     save(tmp_path, torch.ones(4))
     like = cf.place(torch.zeros(4), P())

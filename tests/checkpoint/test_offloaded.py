@@ -53,6 +53,7 @@ def test_no_call_holds_the_state_in_memory(tmp_path, most_in_memory, ranks):
         cf.checkpoint.wait()
         unread = load(tmp_path / "now", like=state, lazy=True)
         states = [load(tmp_path / "later", like=unread), load(tmp_path / "now", like=state), unread, state]
+        states[0] = load(tmp_path / "later", like=states[0], donate=True)
         assert all(disk.holds(x) for x in tree.leaves(cf.local(states)) if x.dim() and x.numel())
         return [step(each, batch)[1]["loss"].item() for each in (load(tmp_path / "now", lazy=True), *states)]
 

@@ -1,6 +1,7 @@
 """`load`: matches what is stored with what is wanted, and reads this rank's slices."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ def open_source(path: StrPath) -> manifest.Manifest | huggingface.Weights:
     )
 
 
-def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool = False) -> Tree:
+def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool = False, donate: bool = False) -> Tree:
     """The tree that was saved at `path`, or the weights of a Hugging Face folder or name as a flat dict.
 
     >>> import tempfile
@@ -57,12 +58,13 @@ def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool 
     `like` gives the structure, layouts and devices to load into, and is not changed. If it has placed tensors, every
     rank calls this and reads only its slices. A leaf that only one side has is an error, unless `partial`: then `like`
     supplies those that the checkpoint lacks. With `lazy`, tensors stay on disk until `init`, `place` or a runner reads
-    this rank's slices.
+    this rank's slices. With `donate`, the placed tensors that are loaded take over the memory of `like`'s, as a step's
+    results do, and those can no longer be used.
     """
     if trace.active():
         raise Error("load() cannot run inside a traced function. Load outside it, and pass the values in.")
-    if partial and like is None:
-        raise Error("load(): partial=True needs like=, which says what to load.")
+    if (partial or donate) and like is None:
+        raise Error(f"load(): {'partial' if partial else 'donate'}=True needs like=, which says what to load.")
     wait_for(folders.absolute("load()", path))
     meshes = [x.form.mesh for x in trees.leaves(like) if isinstance(x, Placed)]
     with together(any(mesh and mesh.size > 1 for mesh in meshes)):
@@ -72,10 +74,12 @@ def load(path: StrPath, like: Tree = None, lazy: bool = False, *, partial: bool 
         foreign = isinstance(source, huggingface.Weights)
         stored = source.fitted(like) if isinstance(source, huggingface.Weights) else source.tree()
         found = _match(path, stored, like, partial, may_round=foreign)
-        if not lazy:
+        if not (lazy or donate):
             models = [_piece(own) for keys, own in encoding.walk(like) if keys in found and isinstance(own, Tensor)]
             spill.reserve((folder, x.nbytes) for x in models if x is not None and (folder := spill.folder_of(x)))
-        return encoding.rebuilt(like, lambda keys, own: _read(found[keys], own, lazy) if keys in found else own)
+        cells = Counter(x.cell for _, x in encoding.walk(like) if donate and isinstance(x, Placed))
+        donated = {cell for cell, count in cells.items() if count == 1}  # another leaf may need a shared one
+        return encoding.rebuilt(like, lambda at, own: _read(found[at], own, lazy, donated) if at in found else own)
 
 
 def _match(path: StrPath, stored: Tree, like: Tree, partial: bool, may_round: bool) -> dict[Keys, Any]:
@@ -153,7 +157,7 @@ class _Unread(Cell):
         return piece
 
 
-def _read(stored: Any, like: Any, lazy: bool) -> Any:
+def _read(stored: Any, like: Any, lazy: bool, donated: set[Cell]) -> Any:
     if not isinstance(like, Tensor):
         return stored.numpy() if isinstance(stored, Lazy) else stored
     if not isinstance(stored, Lazy):
@@ -165,10 +169,13 @@ def _read(stored: Any, like: Any, lazy: bool) -> Any:
         return loaded(stored) if like.is_meta else _mover(like)(loaded(stored))
     layout, mesh = like.form.layout, like.form.mesh
     assert layout is not None and mesh is not None
-    if not layout.holds(at := place_on(mesh)):
+    move, sizes, at = _mover(like), mesh.shape, place_on(mesh)
+    room = _taken(like) if like.cell in donated else None
+    if not layout.holds(at):
         return Placed(like.form, Cell(None), like.device)
+    if room is not None and not lazy and isinstance(stored, Lazy) and stored.fill:
+        return Placed(like.form, Cell(stored.fill(layout.box(like.form.shape, sizes, at), room)), like.device)
     piece = stored.piece if isinstance(stored, Lazy) else lambda layout, *place: layout.piece(stored, *place).clone()
-    move, sizes = _mover(like), mesh.shape
     cell = _Unread(lambda: piece(layout, sizes, at), move) if lazy else Cell(move(piece(layout, sizes, at)))
     return Placed(like.form, cell, like.device)
 
@@ -178,6 +185,14 @@ def _piece(x: Tensor) -> Tensor | None:
     if not isinstance(x, Placed):
         return None if isinstance(x, Lazy) else x
     return None if isinstance(x.cell, _Unread) and x.cell.read else x.cell.piece
+
+
+def _taken(like: Placed) -> Tensor | None:
+    """Takes a donated tensor's piece, if a file can be read straight into it. Any other is freed for its successor."""
+    piece = _piece(like)
+    like.cell.piece, like.cell.donated = None, True
+    usable = piece is not None and piece.is_cpu and piece.is_contiguous() and not (piece.is_conj() or piece.is_neg())
+    return piece if usable and not spill.folder_of(piece) else None
 
 
 def _mover(like: Tensor) -> Callable[[Tensor], Tensor]:

@@ -154,6 +154,7 @@ class Manifest:
         def leaf(kind: str, name: str) -> Any:
             stored = self.tensors[name]
             x = Lazy(stored.shape, stored.dtype, functools.partial(self._read, name), f"{self.id} {name}")
+            x.fill = functools.partial(self._read, name)
             return read(x) if kind == "tensor" else x.numpy() if kind == "array" else x.numpy()[()]
 
         return encoding.decode(self._tree, leaf)
@@ -173,8 +174,9 @@ class Manifest:
                 raise damaged(file.path, f"it lacks its {describe(stored.dtype, shape)} of {name}")
             yield file, shape, [shared for *_, shared in parts]
 
-    def _read(self, name: str, box: Box) -> torch.Tensor:
-        pieces, target = list(self._pieces(name, box)), memory.empty(shape_of(box), self.tensors[name].dtype)
+    def _read(self, name: str, box: Box, into: torch.Tensor | None = None) -> torch.Tensor:
+        pieces = list(self._pieces(name, box))
+        target = memory.empty(shape_of(box), self.tensors[name].dtype) if into is None else into
         alone = 0 < target.numel() * world_size() <= math.prod(self.tensors[name].shape)
         for file, shape, shared in pieces:
             file.read(name, shape, shared, target, alone)

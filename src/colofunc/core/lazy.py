@@ -22,6 +22,7 @@ class Lazy(Tensor):
 
     source: Callable[[Box], Tensor]
     origin: str
+    fill: Callable[[Box, Tensor], Tensor] | None = None  # reads a part into a dense host tensor, if the source can
 
     __torch_function__ = compat.no_torch_function
 
