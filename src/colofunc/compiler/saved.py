@@ -77,6 +77,7 @@ class _Keeping:
             x = self._kept[value]
             for axis in reversed([axis for axis in x.layout.splits() if not value.layout[axis]]):
                 x = self._add(RESHARD, (x, "all_gather", (axis,)), x.layout.set(axis, None), reader)
+                self._nodes[-1].kwargs = {"exact": True}  # or recomputation would start from other numbers
             self._restored[value] = x
         elif value not in self._restored and (view := value.node):
             if view.origin.role != "forward":

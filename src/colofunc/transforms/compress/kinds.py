@@ -20,7 +20,7 @@ def movements(graph: Graph, sizes: dict[str, int], params: set[Value]) -> Iterat
     copies = [x for x in graph.nodes if not move_of(x) and (x.origin.step, x.origin.source) in ops_of_stages]
     computed = graph.downstream(value for node in (*scheduled, *copies) for value in node.outputs)
     for node in graph.nodes:
-        if not _may_round(node, sizes):
+        if node.kwargs.get("exact") or not _may_round(node, sizes):
             continue
         x = node.inputs[0]
         if node.origin.role == "backward" and node not in awaited:
