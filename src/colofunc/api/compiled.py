@@ -33,7 +33,7 @@ class Compiled:
         graph = job.planned.problem.graph
         self._layouts = [value.layout if used else None for value, used in zip(built.graph.inputs, self.program.inputs)]
         host = torch.device("cpu") if self.device.type != "meta" else self.device
-        self._devices = [register and (host if register.place else self.device) for register in self.program.inputs]
+        self._devices = [(host if x.place else self.device) if x else None for x in self.program.inputs]
         self._donated = [index for index, value in enumerate(graph.inputs) if value in job.donated]
         position = {value: index for index, value in enumerate(graph.outputs)}
         self._written = {graph.inputs.index(old): position[new] for old, new in job.written.items()}

@@ -4,7 +4,7 @@ torch reads a 0-d index as a Python int, which all ranks would share. These pass
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -12,7 +12,7 @@ Tensor = torch.Tensor
 Varies = Callable[[Tensor], Any]
 
 
-def _is_number(item: Any, varies: Varies) -> bool:
+def _is_number(item: Any, varies: Varies) -> TypeGuard[Tensor]:
     return isinstance(item, Tensor) and not item.dim() and item.dtype != torch.bool and bool(varies(item))
 
 
@@ -45,7 +45,7 @@ def by_rank(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varies: Va
         x, dim, start, length = map((dict(zip(names, args)) | kwargs).get, names)
         if not (isinstance(x, Tensor) and isinstance(dim, int) and _is_number(start, varies)):
             return NotImplemented
-        positions = torch.arange(1 if length is None else length, device=x.device) + start
+        positions = start + torch.arange(1 if length is None else length, device=x.device)
         found = x[(slice(None),) * (dim % x.dim()) + (positions,)]
         return found.squeeze(dim) if name == "select" else found
     if name not in ("__getitem__", "__setitem__"):

@@ -60,10 +60,10 @@ def spans_of(graph: Graph, scope: Scope, sizes: Sizes, planned: Planned) -> list
     levels: list[list[list[Node]]] = []
     for stages, work, needed, _ in ranks:
         wishes = [1 + stage.held * stage.chain.saved for stage in stages]
-        for stage, wish in zip(stages, wishes):
-            chain, memory = stage.chain, work + stage.waiting + (budget - needed) * wish // sum(wishes)
+        for own, wish in zip(stages, wishes):
+            chain, memory = own.chain, work + own.waiting + (budget - needed) * wish // sum(wishes)
             around: list[int] = []
-            for start, stop in rotor.solve(chain.links, memory, stage.held, lent=work * (len(stages) > 1)):
+            for start, stop in rotor.solve(chain.links, memory, own.held, lent=work * (len(stages) > 1)):
                 around = [*(end for end in around if end > start), stop]
                 levels += [[] for _ in range(len(around) - len(levels))]
                 levels[len(around) - 1].append([*itertools.chain(*chain.parts[start:stop])])

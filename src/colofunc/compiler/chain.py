@@ -102,7 +102,7 @@ class Chain:
         backward = [node for part in reversed(self.parts) for node in part if node.origin.role == "backward"]
         flowing, gradients = self._liveness(backward, set(), saved)
 
-        self.links, done = [], 0
+        self.links, done = list[rotor.Link](), 0
         for part, (start, stop) in reversed(list(zip(self.parts, itertools.pairwise(cuts)))):
             own = [node for node in part if node.origin.role == "backward"]
             kept = {value for node in forward[start:stop] for value in node.outputs if value in saved}

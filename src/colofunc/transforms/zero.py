@@ -91,4 +91,4 @@ def zero(
     store, limit = store_for("zero()", offload, folder), bytes_in("zero()", budget)
     if limit is not None and store is None:
         raise Error("zero(): a budget needs a place for what does not fit. Pass offload='cpu' or offload='disk'.")
-    return apply("zero()", Zero(axis, stage, keep, store and Offload(store, limit)), fn)
+    return apply("zero()", Zero(axis, stage, keep, Offload(store, limit) if store else None), fn)
