@@ -41,6 +41,10 @@ def test_a_run_goes_back_to_its_last_checkpoint_and_logs_each_step_once(trainer,
         trainer("--steps 8")
     assert steps_of(trainer()) == [*range(1, 9)]
 
+    for path in saved.glob("*/*.safetensors"):
+        path.unlink()
+    assert main(trainer.words()) == 2 and "is whole" in capsys.readouterr().err and len(trainer.records()) == 8
+
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_all_ranks_with_a_save(number, trainer):

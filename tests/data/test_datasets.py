@@ -1,3 +1,4 @@
+import pickle
 from collections import Counter
 from fractions import Fraction
 
@@ -73,3 +74,11 @@ def test_whole_words_are_masked_together():
         words = (mask(torch.tensor([1, 7, 8] * 20), generator)["targets"] != -100).view(20, 3)
         assert torch.equal(words.all(1), words.any(1)) and words.sum() == 9
     assert mask([1, 7, 8], generator)["targets"].tolist() == [1, 7, 8]
+
+
+def test_packed_tokens_travel_to_a_rank_without_a_copy(tmp_path):
+    dataset = cf.data.write_indexed(tmp_path / "a", [torch.arange(50_000)], vocabulary=50_000)
+    _, nothing, held_out = cf.data.split(dataset.tokens, (1, 0, 1))
+    sent = pickle.dumps(cf.data.pack(held_out, 2))
+    assert len(sent) < 2000 and not len(nothing)
+    assert pickle.loads(sent)[1]["tokens"].tolist() == [25_002, 25_003]

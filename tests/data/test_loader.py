@@ -78,6 +78,7 @@ def test_any_mesh_goes_on_from_a_position(sizes, spec):
 def test_every_position_resumes_exactly(last, buckets):
     dataset = Ragged() if buckets else [{"id": number} for number in range(203)]
     options = {"batch_size": ramp_up(4, 12, steps=9), "epochs": 2, "last": last, "buckets": buckets, "prefetch": 0}
+    options |= {} if buckets else {"padding": {"id": -100}}
     loader, positions, batches = Loader(dataset, **options), [], []
     while positions.append(loader.position) or (batch := take(loader, 1)):
         batches += batch
@@ -199,7 +200,11 @@ def test_real_ranks_train_on_it_as_torch_does():
         ([], {}, "is empty"),
         (iter([1]), {}, "needs len and"),
         ([1], {"batch_size": 0}, "batch_size must be a positive"),
-        ([1], {"position": {"seed": 1, "size": 2, "batches": 0, "samples": 0}}, "seed 1, now 0; size 2, now 1"),
+        (
+            [1],
+            {"position": {"seed": 1, "size": 2, "order": 0, "batches": 0, "samples": 0}},
+            "seed 1, now 0; size 2, now 1",
+        ),
         ([1], {"position": {"step": 1}}, "what loader.position gave"),
         ([1], {"mesh": cf.Mesh(dp=1), "spec": P("db")}, "no axis 'db'"),
         ([1], {"padding": {"tokns": 1}}, "match nothing"),
@@ -212,3 +217,32 @@ def test_real_ranks_train_on_it_as_torch_does():
 def test_mistakes_are_named(dataset, options, message):
     with pytest.raises(cf.Error, match=message):
         next(Loader(dataset, **{"batch_size": 2, "shuffle": False} | options))
+
+
+@pytest.mark.parametrize("change", [{"batch_size": 8}, {"shuffle": False}, {"buckets": ()}])
+def test_a_position_in_another_order_is_refused(change):
+    options = {"batch_size": 4, "buckets": [8, 16]}
+    take(loader := Loader(Ragged(), **options), 5)
+    with pytest.raises(cf.Error, match="repeated and others skipped"):
+        Loader(Ragged(), position=loader.position, **options | change)
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "message"),
+    [
+        ([(1.0, 2)], {"last": "pad"}, "padding={'1': -100}"),
+        ([{"label": torch.tensor(1, dtype=torch.uint8)}], {"last": "pad"}, "cannot be padded"),
+        ([[1], [1, 2], [1] * 9], {"buckets": [4], "lengths": [1, 2, 4]}, "more than lengths= says"),
+        ([1], {"last": "drop"}, "leaves no batch"),
+    ],
+)
+def test_what_would_miscount_or_cut_samples_is_refused(samples, options, message):
+    with pytest.raises(cf.Error, match=message):
+        list(Loader(samples, 4, epochs=1, **options))
+
+
+def test_a_second_pass_is_refused_and_not_empty():
+    loader = Loader([1, 2, 3], 2, epochs=1)
+    assert len(list(loader)) == 2
+    with pytest.raises(cf.Error, match="Make a new one"):
+        list(loader)

@@ -168,3 +168,11 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         assert main(["data", "prepare", "--out", "sets/a", *words.split()]) == 2
         assert message in capsys.readouterr().err
     assert bytes(cf.data.IndexedDataset("sets/a")[3].tolist()) == b"two\n"
+
+
+def test_records_are_known_by_a_long_first_line_and_by_a_named_key(tmp_path):
+    (path := tmp_path / "a.txt").write_text('{"text": "' + "a" * 70_000 + '"}\n')
+    assert len(cf.data.prepare(path, tmp_path / "a").tokens) == 70_001
+    path.write_text('{"body": "a"}\n')
+    with pytest.raises(cf.Error, match="has no key 'bdy'"):
+        cf.data.prepare(path, tmp_path / "a", key="bdy")

@@ -74,6 +74,11 @@ def earlier_run(out: Path, checkpoint: Path | None) -> tuple[dict[str, Any], int
             kept = {name: later[name] for name in later.keys() & FIELDS if FIELDS[name].metadata["again"] == KEPT}
             return saved["run"] | kept, saved["data"]["batches"]
         raise cf.Error(f"--out: {checkpoint} was not saved by `colofunc train`. Name another folder.")
+    if damaged := sorted((out / CHECKPOINTS).glob("step-*/manifest.json")):
+        raise cf.Error(
+            f"--out: no checkpoint in {out / CHECKPOINTS} is whole. `colofunc checkpoint verify {damaged[0].parent}` "
+            "says why. Restore one, or delete that folder to start the run again."
+        )
     logged = (out / METRICS).stat().st_size > 0
     if not noted and (logged or (out / RUN).exists()):
         file = out / (METRICS if logged else RUN)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
 from colofunc.core.errors import Error, check_count
-from colofunc.data.indexed import IndexedDataset, as_tensor, check_tokens
+from colofunc.data.indexed import IndexedDataset, as_tensor, by_reference, check_tokens
 from colofunc.data.order import shuffled
 
 IGNORED = -100  # the target that `F.cross_entropy` passes over
@@ -40,8 +40,9 @@ def split(dataset: Any, weights: Sequence[float]) -> list[Any]:
     indexed = isinstance(dataset, IndexedDataset)
     bounds = dataset.documents if indexed else range(len(dataset) + 1)
     count = len(bounds) - 1
-    cuts = [0, *(math.ceil(count * share) for share in itertools.accumulate(_shares("split()", weights)))]
-    if len(set(cuts)) < len(cuts):
+    shares = iter(_shares("split()", wanted := [weight for weight in weights if weight != 0]))
+    cuts = [0, *(math.ceil(count * x) for x in itertools.accumulate(next(shares) if each else 0 for each in weights))]
+    if len(set(cuts)) <= len(wanted):
         raise Error(
             f"split(): {count} {'documents' if indexed else 'samples'} are too few for the weights {weights}: a part "
             f"would be empty. Give it more weight{', or split dataset.tokens' if indexed else ''}."
@@ -72,6 +73,8 @@ def pack(
 
 class _Packed(Dataset[dict[str, Tensor]]):
     def __init__(self, source: Any, length: int, stride: int, vocabulary: int | None, positions: bool) -> None:
+        if isinstance(source, list | tuple) and source and isinstance(source[0], int):
+            source = numpy.array(source)
         self.source: Any = [source] if isinstance(source, numpy.ndarray | Tensor) and source.ndim == 1 else source
         self.length, self.stride, self.vocabulary, self.positions = length, stride, vocabulary, positions
         self.starts = None
@@ -80,6 +83,10 @@ class _Packed(Dataset[dict[str, Tensor]]):
         if (total := self._start_of(len(self.source))) <= length:
             raise Error(f"pack(): {total} tokens are too few for a row of {length} and its last target.")
         self.rows = range(0, total - length, stride)
+
+    def __getstate__(self) -> dict[str, Any]:
+        single = isinstance(self.source, list) and len(self.source) == 1
+        return vars(self) | ({"source": [by_reference(self.source[0])]} if single else {})
 
     def _start_of(self, index: int) -> int:
         return self.source.start_of(index) if self.starts is None else int(self.starts[index])

@@ -10,7 +10,7 @@ import struct
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy
 import torch
@@ -45,6 +45,26 @@ def _mapped(path: str) -> Array:
         return numpy.asarray(numpy.memmap(path, "u1", "r"))
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. A dataset is PREFIX.idx and PREFIX.bin.") from error
+
+
+class _Run(NamedTuple):
+    path: str
+    dtype: Any
+    offset: int
+    length: int
+
+    def __reduce__(self) -> Any:
+        return numpy.memmap, (self.path, self.dtype, "r", self.offset, (self.length,))
+
+
+def by_reference(tokens: Any) -> Any:
+    """To pickle in the place of a run of a read-only file, so that a rank or a worker maps it and gets no copy."""
+    whole = tokens
+    while isinstance(whole, Array) and isinstance(whole.base, Array):
+        whole = whole.base
+    if not (isinstance(whole, numpy.memmap) and whole.mode == "r" and tokens.flags.c_contiguous and tokens.ndim == 1):
+        return tokens
+    return _Run(str(whole.filename), tokens.dtype, whole.offset + tokens.ctypes.data - whole.ctypes.data, len(tokens))
 
 
 def as_tensor(values: Array) -> torch.Tensor:

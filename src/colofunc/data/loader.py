@@ -20,11 +20,11 @@ from colofunc.core.mesh import Mesh, check_axis
 from colofunc.core.spec import P, axes_of
 from colofunc.core.tree import Tree
 from colofunc.data.datasets import IGNORED
-from colofunc.data.order import Draw, Order
+from colofunc.data.order import POOL, Draw, Order
 from colofunc.data.rows import Reader
 from colofunc.runtime import world
 
-_PADDING = {"*targets": IGNORED, "*labels": IGNORED}
+_PADDING = dict.fromkeys(("*target", "*targets", "*label", "*labels"), IGNORED)
 
 
 class Loader:
@@ -76,17 +76,19 @@ class Loader:
         self._padding = dict(padding or {})
         fills = self._padding | {glob: fill for glob, fill in _PADDING.items() if glob not in self._padding}
         self._reader = Reader(dataset, transform, lengths, fills, seed, axes, sizes, at)
-        self._position = _resumed({"seed": seed, "size": len(dataset), "batches": 0, "samples": 0}, position)
+        self._position, self._ended = _resumed(self._order, position), False
         self._prefetch, self._workers = prefetch, workers
         self._shapes: dict[int | None, dict[str, Any]] = {}
         self._ahead: Generator[tuple[Draw, Tree], None, None] | None = None
 
     @property
     def position(self) -> dict[str, int]:
-        """Four integers, the same on every rank. They count the batches that were taken, not those read ahead."""
-        return dict(self._position)
+        """Five integers, the same on every rank. They count the batches that were taken, not those read ahead."""
+        return self._position | {"order": self._order.signature(self._position["batches"])}
 
     def __iter__(self) -> "Loader":
+        if self._ended:
+            raise Error("This Loader has given all its epochs. Make a new one for each pass, or ask for more epochs.")
         return self
 
     def __next__(self) -> Tree:
@@ -98,7 +100,8 @@ class Loader:
             if isinstance(rows, Error):
                 raise rows
             batch = self._placed(draw, rows)
-        except BaseException:
+        except BaseException as error:
+            self._ended = isinstance(error, StopIteration)
             self.close()  # the next call tries the same batch again, and skips none
             raise
         self._position["batches"] += 1
@@ -117,6 +120,12 @@ class Loader:
         shapes = {path: (list(x.shape[1:]), x.dtype) for path, x in zip(tree.paths(structure), leaves)}
         if not self._shapes:
             tree.first_matches("Loader()", self._padding, list(shapes))
+            marked = any(tree.matches(glob, path) for glob in self._reader.padding for path in shapes)
+            if self._order.last == "pad" and not marked:
+                raise Error(
+                    f"Loader(): last='pad' adds rows, and nothing in {list(shapes)} would tell them from samples. "
+                    f"Say what marks them, as in padding={{{[*shapes][-1]!r}: {IGNORED}}}."
+                )
         first = self._shapes.setdefault(draw.length, shapes)
         if (mesh := self._mesh) is None:
             return rows
@@ -170,7 +179,8 @@ def _same(found: Any) -> Any:
     return found
 
 
-def _resumed(start: dict[str, int], position: Mapping[str, int] | None) -> dict[str, int]:
+def _resumed(order: Order, position: Mapping[str, int] | None) -> dict[str, int]:
+    start = {"seed": order.seed, "size": order.size, "order": 0, "batches": 0, "samples": 0}
     if position is None:
         return start
     if not isinstance(position, Mapping) or set(position) != set(start) or min(position.values()) < 0:
@@ -181,6 +191,11 @@ def _resumed(start: dict[str, int], position: Mapping[str, int] | None) -> dict[
         raise Error(
             f"Loader(): the position is in another order of samples. It had {'; '.join(changed)}. "
             "Give the same dataset and seed, or start with no position."
+        )
+    if position["order"] != order.signature(int(position["batches"])):
+        raise Error(
+            "Loader(): the position is in another order of samples, so some would be repeated and others skipped. "
+            f"Keep shuffle as it was. With buckets, the batch size can change only after a multiple of {POOL} steps."
         )
     return {key: int(position[key]) for key in start}
 
@@ -200,6 +215,8 @@ def _check(
         raise Error(f"Loader(): {odd[0]} must be an integer, 0 or more.")
     if last not in ("short", "pad", "drop"):
         raise Error(f"Loader(): last must be 'short', 'pad' or 'drop', not {last!r}.")
+    if last == "drop" and epochs and rows > epochs * len(dataset):
+        raise Error(f"Loader(): last='drop' leaves no batch of {rows} from {len(dataset)} samples. Use 'short'.")
     if buckets and (lengths is None or len(lengths) != len(dataset)):
         raise Error("Loader(): buckets need lengths=, one for each sample, so that ranks agree without reading all.")
     if spec is not None and not isinstance(spec, P):

@@ -20,7 +20,8 @@ def bert_masking(
     >>> int((row["targets"] != -100).sum())
     3
 
-    Of those, 80% become `mask`, 10% a random token and 10% stay. A sample is a row of tokens, or a dict with "tokens".
+    Of those, 80% become `mask`, 10% a random token and 10% stay. A sample is a row of tokens, or a dict with "tokens",
+    or with Hugging Face's "input_ids", which gets "labels".
     `special` tokens are never chosen or drawn. To choose whole words, list the tokens that continue one (`##ing`).
     """
     check_count("bert_masking()", "vocabulary", vocabulary)
@@ -34,7 +35,10 @@ def bert_masking(
 
     def transform(sample: Any, generator: torch.Generator) -> dict[str, Tensor]:
         row = dict(sample) if isinstance(sample, Mapping) else {"tokens": sample}
-        tokens = torch.as_tensor(row["tokens"]).long()
+        inputs, targets = ("tokens", "targets") if "tokens" in row else ("input_ids", "labels")
+        if inputs not in row:
+            raise Error(f"bert_masking(): a sample needs 'tokens' or 'input_ids', and has {list(row)}.")
+        tokens = torch.as_tensor(row[inputs]).long()
         free = ~numpy.isin(tokens.numpy(), reserved)
         joined = numpy.isin(tokens.numpy(), continuing) & numpy.concatenate([[False], free[:-1]])
         words = numpy.cumsum(free & ~joined) * free  # the number of each token's word, from 1
@@ -42,7 +46,7 @@ def bert_masking(
         luck = torch.rand(len(tokens), generator=generator, dtype=torch.float32)
         random = ordinary[torch.randint(len(ordinary), tokens.shape, generator=generator)]
         shown = torch.where(luck < 0.8, mask, torch.where(luck < 0.9, random, tokens))
-        return row | {"tokens": torch.where(chosen, shown, tokens), "targets": torch.where(chosen, tokens, IGNORED)}
+        return row | {inputs: torch.where(chosen, shown, tokens), targets: torch.where(chosen, tokens, IGNORED)}
 
     return transform
 

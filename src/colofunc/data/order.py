@@ -1,6 +1,7 @@
 """Which samples make up each batch. All of it is arithmetic on the seed and the position, with no table to keep."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -90,6 +91,11 @@ class Order:
             if len(batches) < pool:
                 return
             step, drawn, done = step + pool, drawn + sum(len(batch.samples) for batch in batches), 0
+
+    def signature(self, step: int) -> int:
+        """Of the settings that must stay for the draws from `step` on to be the rest of those before it."""
+        begun = range(step - step % POOL, step - step % POOL + POOL) if self.buckets and step % POOL else ()
+        return zlib.crc32(bytes([bool(self.shuffle)]) + numpy.array([*map(self._rows, begun)], "<i8").tobytes())
 
     def _rows(self, step: int) -> int:
         check_count("Loader()", f"the batch size at step {step}", rows := self.batch_size(step))

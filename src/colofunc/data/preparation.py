@@ -75,6 +75,8 @@ def _check(paths: list[Path], prefix: str, documents: str | None, encoding: str)
         if path.is_dir() or not os.access(path, os.R_OK):
             cause = "it is a folder" if path.is_dir() else "no permission" if path.exists() else "there is no such file"
             raise Error(f"Cannot read {path}: {cause}. Name a file of text or JSON Lines.")
+        if path.is_file() and not path.stat().st_size:
+            raise Error(f"{path} is empty. Give a file with text in it.")
         if path.resolve() in [Path(prefix + suffix).resolve() for suffix in SUFFIXES]:
             raise Error(f"{path} is both an input and an output. Choose another prefix.")
 

@@ -85,6 +85,10 @@ class Reader:
 
     def _padded(self, path: str, x: Tensor, size: int) -> Tensor:
         fill = next((value for glob, value in self.padding.items() if tree.matches(glob, path)), 0)
+        if len(x) > size:
+            raise Error(f"Loader(): a sample's {path or 'row'} has length {len(x)}, more than lengths= says of it.")
+        if len(x) < size and fill < 0 and not x.dtype.is_signed:
+            raise Error(f"Loader(): {path} is {describe(x.dtype, x.shape)}, and cannot be padded with {fill}. Cast it.")
         return x if len(x) == size else F.pad(x, (0, 0) * (x.dim() - 1) + (0, size - len(x)), value=fill)
 
 

@@ -135,9 +135,12 @@ def _plain(blocks: Iterable[str], documents: str) -> Iterator[Iterable[str]]:
 
 
 def _is_record(block: str, key: str) -> bool:
+    """Whoever names a key of their own means JSON Lines, also if they mistype it."""
+    line, ended, _ = block.lstrip().partition("\n")
+    if not ended and len(block) > PIECE // 2 and re.match(r'\{\s*"[^"]*"\s*:', line):  # it is longer than a block
+        return True
     with contextlib.suppress(ValueError, RecursionError):
-        record = json.loads(block.lstrip().partition("\n")[0])
-        return isinstance(record, dict) and key in record
+        return isinstance(record := json.loads(line), dict) and (key in record or key != "text")
     return False
 
 
