@@ -113,6 +113,12 @@ def checked_marks():
         y = cf.constrain(x @ params["w"], P(None, "x"))
         return y.square().mean(), (y, torch.rand(()))
 
+    def drawn():
+        return torch.randn(4, 4, generator=torch.Generator().manual_seed(3))
+
+    sharded_sum = cf.shard(lambda w, x: w.sum() * x.sum(), params=P("x"))
+    fp8 = cf.precision(lambda w, x: x @ w, compute=torch.float8_e4m3fn)
+
     def work(mesh):
         sharded = cf.shard(loss, params=P("x"))
         step = cf.train_step(
@@ -123,6 +129,13 @@ def checked_marks():
             cf.shard(mlp_loss, batch=P("x")), cf.optim.onebit_adam(1, warmup_steps=1, axis="x"), mesh=mesh
         )
         train(signs, mlp_params(), [mlp_batch()] * 2)
+        assert torch.equal(
+            cf.unshard(cf.train_step(sharded_sum, cf.optim.sgd(1), mesh=mesh).init(drawn, batch).params), drawn()
+        )
+        operands = [torch.randn(16, 16, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1)]
+        for spec in (P("x"), P(None, "x")):
+            found = cf.unshard(cf.jit(cf.shard(fp8, params=spec), mesh=mesh)(*operands))
+            torch.testing.assert_close(found, fp8(*operands), rtol=0.02, atol=0.1)  # partial sums are bfloat16
         shift = cf.shard_map(lambda x: cf.ppermute(x, "x", [(0, 1), (1, 2), (2, 0)]), in_specs=P("x"), out_specs=P("x"))
         return cf.unshard((state.params, metrics["aux"][0], cf.jit(shift, mesh=mesh)(batch)))
 
@@ -140,10 +153,8 @@ def checked_marks():
 
 
 def test_every_rule_has_a_case():
-    own = {
-        f"colofunc::{name}"
-        for name in ["enter", "leave", "vary", "total", "carry", "place", "constrain", "fold", "full_like", "ppermute"]
-    } | {"colofunc::deal", "colofunc::terms"}
+    names = "enter leave vary total carry place constrain fold full_like ppermute deal terms keep redraw scaled_mm"
+    own = {f"colofunc::{name}" for name in names.split()}
     exercised = set().union(*map(checked, ALL)) | (own & checked_marks())
     ours = {name for name in rule.makers if name.rpartition("::")[0] in ("", "colofunc")}  # and not other tests'
     assert sorted(ours - exercised) == []
