@@ -132,6 +132,12 @@ def checked_marks():
         assert torch.equal(
             cf.unshard(cf.train_step(sharded_sum, cf.optim.sgd(1), mesh=mesh).init(drawn, batch).params), drawn()
         )
+        rows, muon = functools.partial(cf.shard, params=P("x")), cf.optim.muon(0.1)
+        split, whole = (
+            train(cf.train_step(wrap(lambda w, x: (x @ w).square().sum()), muon, mesh=mesh), params["w"], [batch])
+            for wrap in (rows, lambda fn: fn)
+        )
+        assert_close(split, whole)
         operands = [torch.randn(16, 16, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1)]
         for spec in (P("x"), P(None, "x")):
             found = cf.unshard(cf.jit(cf.shard(fp8, params=spec), mesh=mesh)(*operands))
@@ -153,7 +159,10 @@ def checked_marks():
 
 
 def test_every_rule_has_a_case():
-    names = "enter leave vary total carry place constrain fold full_like ppermute deal terms keep redraw scaled_mm"
+    names = """
+        enter leave vary total carry place constrain fold full_like ppermute deal terms keep redraw scaled_mm
+        orthogonalize
+    """
     own = {f"colofunc::{name}" for name in names.split()}
     exercised = set().union(*map(checked, ALL)) | (own & checked_marks())
     ours = {name for name in rule.makers if name.rpartition("::")[0] in ("", "colofunc")}  # and not other tests'

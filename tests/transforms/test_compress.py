@@ -114,7 +114,9 @@ def test_gradients_are_near_and_bytes_are_saved(name):
     found = gradients(sizes, loss, params, batch)
     assert all(torch.equal(flat(each), flat(found[0])) for each in found)
     assert 1e-6 < error(found[0], torch_value_and_grad(gpt_loss, params, batch)[1]) < 5e-3
-    assert sent(sizes, loss, params, batch) < 0.26 * sent(sizes, plain, params, batch)
+    # remat keeps the second stage's input split over tp, and gathers it unrounded so as to change no number.
+    exact = batch["tokens"].numel() * params["embed"][0].nbytes * (name == "all")
+    assert sent(sizes, loss, params, batch) - exact < 0.26 * (sent(sizes, plain, params, batch) - exact)
 
 
 def test_recomputation_rounds_as_the_forward_pass_did():
