@@ -1,6 +1,6 @@
 """Functional transforms for distributed training on PyTorch."""
 
-from colofunc import checkpoint, data, models, nn, optim, schedules
+from colofunc import checkpoint, data, inference, models, nn, optim, planner, schedules
 from colofunc.api import eager as _eager  # noqa: F401  (gives placed tensors their ops)
 from colofunc.api.custom import register_rule
 from colofunc.api.dtensor import from_dtensor, to_dtensor
@@ -56,6 +56,7 @@ __all__ = [
     "from_dtensor",
     "from_module",
     "grad",
+    "inference",
     "jit",
     "launch",
     "local",
@@ -66,6 +67,7 @@ __all__ = [
     "parts",
     "pipeline",
     "place",
+    "planner",
     "pmax",
     "pmean",
     "ppermute",

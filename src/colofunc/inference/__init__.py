@@ -1,0 +1,1 @@
+"""Generation from the weights where they lie."""
