@@ -1,0 +1,32 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_LIMITS = {80: 163 * 1024, 90: 227 * 1024}  # for a block, from CUDA's table of compute capabilities
+
+
+@pytest.fixture(scope="module")
+def lines():
+    """In a process of its own: one that first imports Triton under TRITON_INTERPRET cannot compile."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "COLOFUNC_KERNELS": "1"}
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("ahead.py")], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+def test_every_kernel_has_a_case(lines, arch):
+    assert {"arch": arch, "missing": []} == next(line for line in lines if line["arch"] == arch and "missing" in line)
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+def test_every_launch_compiles_and_fits(lines, arch):
+    for line in (line for line in lines if line["arch"] == arch and "kernel" in line):
+        assert line["bytes"] and line["shared"] <= SHARED_LIMITS[arch], line
+        assert line["grid"][0] < 2**31 and all(count < 2**16 for count in line["grid"][1:]), line
