@@ -1,6 +1,7 @@
 """From flags and a TOML file to checked values of `Settings`' fields."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -9,7 +10,7 @@ import os
 import re
 import tomllib
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,19 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(word.lower(), known, 1, 0.65) or [x for x in known if len(x) > 4 and x in word]
     return f"Did you mean {close[0]}? " if close else ""
+
+
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    """The type of a flag that takes a finite number from `least` to `most`."""
+
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= (value := kind(text)) <= most and abs(value) != math.inf:
+                return value
+        limits = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+        raise argparse.ArgumentTypeError(f"expected {_KINDS[kind]} {limits}, not {text!r}")
+
+    return parse
 
 
 def _kind(name: str) -> tuple[Any, bool]:

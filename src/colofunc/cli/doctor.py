@@ -1,0 +1,171 @@
+"""`colofunc doctor`: says what is installed, and runs the checks on every rank, each with a time limit."""
+
+import argparse
+import contextlib
+import faulthandler
+import importlib.metadata
+import math
+import os
+import platform
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import colofunc as cf
+from colofunc.cli import checks, options, ranks
+from colofunc.cli.report import say
+from colofunc.runtime import world
+
+_PACKAGES = ("colofunc", "torch", "triton", "transformers", "fastapi")
+_VARIABLES = ("COLOFUNC_", "NCCL_", "TORCH_NCCL_", "GLOO_", "TRITON_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+_GRACE_SECONDS = 5  # in which a rank that only waits for another can say so
+
+
+def add_parser(commands: Any) -> None:
+    about = "Report the environment, and check each collective, transform and kernel against one device."
+    parser = commands.add_parser("doctor", help=about, description=about)
+    parser.set_defaults(run=_doctor)
+    add = parser.add_argument
+    count, seconds = options.number(int, 1, 256), options.number(float, 1, 86400)
+    add("--ranks", metavar="N", type=count, help="local ones to start (default: one for each GPU, or the launcher's)")
+    add("--device", choices=("cuda", "cpu"), help="(default: cuda if this host has a GPU)")
+    add("--only", metavar="TEXT", nargs="+", default=[""], help="run the checks whose names contain one of these")
+    add("--timeout", metavar="SECONDS", type=seconds, default=120.0, help="for each check (default: 120)")
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    os.environ["COLOFUNC_TIMEOUT"] = str(arguments.timeout)
+    if not ranks.already_a_rank() and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        os.environ.update(_from_slurm() | dict(os.environ))
+    launched, gpus = ranks.already_a_rank(), torch.cuda.device_count()
+    device = arguments.device or ("cuda" if gpus else "cpu")
+    count = arguments.ranks or (cf.world_size() if launched else max(gpus, 1))
+    if launched and count != cf.world_size():
+        raise cf.Error(f"--ranks is {count}, but the launcher started {cf.world_size()}. Leave it out.")
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else count
+    if device == "cuda" and local > gpus:
+        raise cf.Error(f"This host has {local} ranks for {gpus} GPUs. Start one for each, or give --device cpu.")
+    mesh = cf.Mesh(device, dp=count)
+    ranks.run(mesh, examine, mesh, arguments.only, arguments.timeout)
+
+
+def _from_slurm() -> dict[str, str]:
+    """What torchrun would have set, for a task of a plain `srun`."""
+    given = os.environ
+    try:
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", given["SLURM_STEP_TASKS_PER_NODE"])  # as in 8(x2),4
+        local = [tasks for tasks, nodes in runs for _ in range(int(nodes or 1))][int(given["SLURM_NODEID"])]
+        command = ["scontrol", "show", "hostnames", given["SLURM_STEP_NODELIST"]]
+        own_gpu = "SLURM_GPUS_PER_TASK" in given  # a task then sees no other's
+        return {
+            "RANK": given["SLURM_PROCID"],
+            "WORLD_SIZE": given["SLURM_STEP_NUM_TASKS"],
+            "LOCAL_RANK": "0" if own_gpu else given["SLURM_LOCALID"],
+            "LOCAL_WORLD_SIZE": "1" if own_gpu else local,
+            "MASTER_ADDR": given.get("MASTER_ADDR")
+            or subprocess.check_output(command, text=True, timeout=30).split()[0],
+            "MASTER_PORT": str(20000 + int(given["SLURM_JOB_ID"]) % 10000),
+        }
+    except (LookupError, ValueError, OSError, subprocess.SubprocessError) as error:
+        raise cf.Error(f"Cannot find this task's place in Slurm's job: {error!r}. Let srun start torchrun.") from error
+
+
+def examine(mesh: cf.Mesh, only: list[str], seconds: float) -> None:
+    """Every rank runs it. It raises if a check fails on any."""
+    every = (*checks.collectives(mesh.device, mesh.size), *checks.transforms(mesh.device, mesh.size))
+    if not (chosen := [check for check in every if any(text in check.name for text in only)]):
+        raise cf.Error(f"--only: no check's name contains that. They are {'; '.join(check.name for check in every)}.")
+    with _limited("meeting the other ranks", seconds):
+        mesh = world.bind(mesh)
+        passed = [_environment(mesh.device)]
+    for check in chosen:
+        with _limited(check.name, seconds):
+            passed.append(_passes(check))
+    if not all(passed):
+        raise cf.Error(f"{passed.count(False)} of {len(passed)} checks failed.")
+    say(f"All {len(passed)} checks passed on {mesh.size} rank{'s' * (mesh.size > 1)}, on {mesh.device.type}.")
+
+
+@contextlib.contextmanager
+def _limited(name: str, seconds: float) -> Iterator[None]:
+    """Names what fails on this rank alone. Nothing can interrupt a call that hangs in a driver, so that ends it."""
+
+    def fail(cause: str) -> None:
+        print(f"FAIL  {name}: on rank {cf.rank()}, {cause}", flush=True)
+
+    def give_up() -> None:
+        fail(f"no answer in {seconds:g} seconds")
+        faulthandler.dump_traceback(2)
+        os._exit(1)
+
+    timer = threading.Timer(seconds + min(seconds, _GRACE_SECONDS), give_up)
+    timer.start()
+    faulthandler.dump_traceback_later(seconds + 2 * _GRACE_SECONDS, exit=True, file=2)  # needs no Python lock
+    try:
+        yield
+    except Exception as error:
+        fail(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        raise
+    finally:
+        timer.cancel()
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _from_all(item: Any) -> list[Any]:
+    return world.from_all(item) if cf.world_size() > 1 else [item]
+
+
+def _line(name: str, fault: str | None, detail: str) -> bool:
+    say(f"{'FAIL' if fault else 'ok':4}  {name:36}  {fault or detail}")
+    return not fault
+
+
+def _passes(check: checks.Check) -> bool:
+    began, found = time.monotonic(), math.nan
+    try:
+        found, fault = check.error(), None
+        if not found <= check.tolerance:
+            fault = f"the relative error is {found:.2g}, and at most {check.tolerance:g} is right"
+    except Exception as error:
+        if cf.world_size() > 1 and not isinstance(error, cf.Error):
+            raise  # the ranks may now be in different calls
+        fault = f"{type(error).__name__}: {error}"
+    errors, faults = zip(*_from_all((found, fault)))
+    failed = [rank for rank, own in enumerate(faults) if own]
+    fault = f"on rank {', '.join(map(str, failed))}: {faults[failed[0]]}" if failed else None
+    return _line(check.name, fault, f"error {max(errors):7.1e}  {time.monotonic() - began:4.1f} s")
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _environment(device: torch.device) -> bool:
+    software = {"Python": platform.python_version()} | {package: _version(package) for package in _PACKAGES}
+    hardware, identity = f"{platform.machine()} CPU, {torch.get_num_threads()} threads, gloo", None
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        hardware = f"{device}, {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}"
+        software |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+        identity = str(gpu.uuid)
+    places, versions, gpus = zip(*_from_all((f"{platform.node()}, {hardware}", software, identity)))
+    say(f"{', '.join(f'{name} {version}' for name, version in software.items())}, on {sys.platform}")
+    say(" ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)))
+    say("".join(f"rank {rank}: {place}\n" for rank, place in enumerate(places)))
+    faults = [
+        f"rank {rank} has {name} {own.get(name)}, and rank 0 has {versions[0].get(name)}"
+        for rank, own in enumerate(versions)
+        for name in ("colofunc", "torch", "NCCL")
+        if own.get(name) != versions[0].get(name)
+    ]
+    faults += [f"ranks {gpus.index(x)} and {n} share a GPU" for n, x in enumerate(gpus) if x and gpus.index(x) != n]
+    return _line("environment", faults[0] if faults else None, "the ranks agree")
