@@ -14,6 +14,7 @@ from colofunc.compiler.lower import Lowering
 from colofunc.compiler.memory import Memory
 from colofunc.compiler.overlap import bucket_bytes, overlap
 from colofunc.compiler.planning import Planned
+from colofunc.compiler.products import choose_products
 from colofunc.compiler.recompute import recompute
 from colofunc.compiler.residency import Residency
 from colofunc.compiler.traffic import participants
@@ -67,6 +68,7 @@ def build(
     state_bytes = sum(math.prod(v.layout.local_shape(v.shape, space.sizes, {})) * v.dtype.itemsize for v in held)
     tasks = lowering.tasks if planned.offload else hoist_updates(lowering.tasks)  # the host's would hold up the device
     tasks = fuse_sums(overlap(tasks, bucket_bytes(state_bytes)), results)
+    choose_products(tasks, device)
     given = [lowering.given(value) for value in graph.inputs]
     taken = {register for value in donated if (register := lowering.given(inputs[value]))}
     saved = {x: node.args[1] for node in graph.nodes if node.op is ops.STOW for x in lowering.made[node.outputs[0]]}

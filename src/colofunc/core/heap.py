@@ -1,16 +1,28 @@
-"""Gives freed memory back to the system.
+"""Decides what freed memory goes back to the system.
 
 glibc holds on to freed tensors that lie between lasting ones, and seldom reuses one for another of its size. That can
-double a rank's resident memory.
+double a rank's resident memory. Yet it gives back the top of its heap after each step, and the next pays for each page.
 """
 
 import ctypes
 import mmap
+import os
 import sys
 
 _WORTH_BYTES = 1 << 18
 _SLACK = 1.02
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_trim = getattr(_libc, "malloc_trim", None)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_KEPT_BYTES, _MAPPED_BYTES = 1 << 29, 1 << 25
+_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
+
+
+def reuse() -> None:
+    """From now on, what a step frees stays for the next one, as on a GPU. The user's own settings come first."""
+    if _libc and _trim and os.environ.keys().isdisjoint(_SETTINGS):
+        _libc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+        _libc.mallopt(_MMAP_THRESHOLD, _MAPPED_BYTES)
 
 
 def trim(freed: int) -> None:

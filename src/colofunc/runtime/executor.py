@@ -28,13 +28,19 @@ def _is_large(program: Program) -> bool:
     return sum(register.bytes for register in (*registers(program.inputs), *arriving)) >= _LARGE_BYTES
 
 
+def _is_middling(program: Program) -> bool:
+    """Whether it makes enough for page faults to matter, and holds too little for the memory to."""
+    made = sum(x.bytes for x in registers([each.results for each in program.instructions]))
+    return made >= _CHECK_BYTES and not _is_large(program)
+
+
 class Executable:
     def __init__(self, program: Program, transports: dict[Group, transport.Transport], device: torch.device) -> None:
         if device.type != "meta":
             moves.reserve_disk(program)
         self._program, self._transports, self._device = program, transports, device
         self._sources = [""] * 3 + [each.source for each in program.instructions]  # by the number of our line
-        self._run = self._compile(watched=False)
+        self._run, self._calls = self._compile(watched=False), 0
 
     @functools.cached_property
     def _run_watched(self) -> Callable[..., list[Any]]:
@@ -86,6 +92,9 @@ class Executable:
     def __call__(self, inputs: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """Empties `inputs`, so that a donated tensor is freed at its last use."""
         watch.programs += bool(self._program.groups)
+        self._calls += 1
+        if self._calls == 2 and self._device.type == "cpu" and _is_middling(self._program):
+            heap.reuse()
         search = nans.Search(self._program, inputs) if nans.wanted() else None
         try:
             with compat.below_autograd():
