@@ -164,6 +164,7 @@ def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequenc
             raise Error(f"jit(): donate_argnums has {missing[0]!r}, but the call has {len(args)} positional arguments.")
         return run(runner, make, args, with_seed(plain, kwargs, seed), seed)
 
+    vars(compiled)["jobs"] = mesh, make, plain  # for `explain`
     return compiled
 
 
@@ -176,6 +177,7 @@ def _differentiated(name: str, fn: Function, mesh: Mesh | None, has_aux: bool, w
     def compiled(*args: Any, seed: Seed = None, **kwargs: Any) -> Any:
         return run(runner, make, args, with_seed(plain, kwargs, seed), seed, scaling_of(transforms))
 
+    vars(compiled)["jobs"] = mesh, make, plain
     return compiled
 
 

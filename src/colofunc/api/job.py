@@ -40,9 +40,9 @@ class Job:
         apart = [*((value, None) for value in before), *((None, value) for value in after)]
         self.state = [*zip(before, after)] if len(before) == len(after) else [*apart]
 
-    def build(self, sizes: dict[str, int], rank: int, device: torch.device) -> Built:
+    def build(self, sizes: dict[str, int], rank: int, device: torch.device, like: Built | None = None) -> Built:
         problem = self.planned.problem
         outputs = [leaf for leaf in tree.leaves(self.result) if isinstance(leaf, Value) and leaf not in self.zeros]
         problem.graph = problem.graph.pruned(list(dict.fromkeys([*self.written.values(), *outputs])))
         state = [(value, None) for value in self.planned.params] if self.state is None else self.state
-        return build(self.planned, sizes, rank, device, self.donated, state)
+        return build(self.planned, sizes, rank, device, self.donated, state, like)

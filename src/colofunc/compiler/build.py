@@ -10,7 +10,7 @@ import torch
 from colofunc.compiler.emitter import members
 from colofunc.compiler.fuse import fuse_sums, fuse_updates
 from colofunc.compiler.hoist import hoist_updates
-from colofunc.compiler.lower import Lowering
+from colofunc.compiler.lower import Lowered, Lowering
 from colofunc.compiler.memory import Memory
 from colofunc.compiler.overlap import bucket_bytes, overlap
 from colofunc.compiler.planning import Planned
@@ -35,6 +35,7 @@ class Built:
     fallbacks: list[Node]
     undivided: Node | None  # the first heavy node, if most of the work runs on all microbatches at once
     offloads: bool  # on any rank
+    runs: list[Lowered]
 
 
 def build(
@@ -44,19 +45,16 @@ def build(
     device: torch.device,
     donated: Mapping[Value, Value | None],
     state: Sequence[tuple[Value | None, Value | None]],
+    like: Built | None = None,
 ) -> Built:
     """`donated` has the inputs whose memory the program may take, each with the output that succeeds it, if any.
 
-    `state` has the input and the output of each tensor that offloading applies to.
+    `state` has the input and the output of each tensor that offloading applies to. `like` is another rank's build
+    of the same plan, whose graph serves this one too.
     """
     source, space = planned.problem.graph, planned.problem.space
-    partitioned = partition(planned.problem)
-    graph = recompute(partitioned.graph, planned)
+    graph, fallbacks = (like.graph, like.fallbacks) if like else _shared_graph(planned)
     inputs = dict(zip(source.inputs, graph.inputs))
-    for transform in planned.transforms:
-        graph = transform.wire(graph, space.sizes, {inputs[value] for value in planned.params})
-    graph = fuse_updates(graph)
-
     outputs = dict(zip(source.outputs, graph.outputs))
     into = {
         outputs[new]: inputs[old] for old, new in donated.items() if new and outputs[new].layout == inputs[old].layout
@@ -91,12 +89,23 @@ def build(
         constants={register: tensor for register, tensor in lowering.constants.items() if register in read},
         instructions=tuple(memory.instructions),
         outputs=tuple(memory.outputs),
-        groups=_groups(graph, mesh),
-        digest=_digest(graph, planned, mesh),
+        groups=like.program.groups if like else _groups(graph, mesh),
+        digest=like.program.digest if like else _digest(graph, planned, mesh),
         donated=frozenset(taken),
     )
     offloads = bool(planned.offload) or any(node.op is ops.STOW for node in graph.nodes)
-    return Built(program, graph, partitioned.fallbacks, _undivided(graph, planned), offloads)
+    return Built(program, graph, fallbacks, _undivided(graph, planned), offloads, lowering.runs)
+
+
+def _shared_graph(planned: Planned) -> tuple[Graph, list[Node]]:
+    """The phases that are the same for all ranks. Gives the graph, and the ops that took the fallback."""
+    source, space = planned.problem.graph, planned.problem.space
+    partitioned = partition(planned.problem)
+    graph = recompute(partitioned.graph, planned)
+    inputs = dict(zip(source.inputs, graph.inputs))
+    for transform in planned.transforms:
+        graph = transform.wire(graph, space.sizes, {inputs[value] for value in planned.params})
+    return fuse_updates(graph), partitioned.fallbacks
 
 
 def _gradients(graph: Graph) -> set[Value]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from colofunc.compiler import traffic
 from colofunc.compiler.emitter import Emitter
 from colofunc.compiler.kernels import kernels_of
 from colofunc.compiler.ring import Ring, ring_axis
-from colofunc.compiler.task import Pace
+from colofunc.compiler.task import Pace, Task
 from colofunc.core.layout import At, Cut, Partial, Shape, holders
 from colofunc.core.program import Register
 from colofunc.graph import adamw, ops
@@ -19,6 +19,7 @@ from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Primitive, Value, name_of, replace_values, viewed
 from colofunc.partition.route import LOCAL, Space, move_of
 from colofunc.partition.rule import Piece
+from colofunc.schedules import Action
 
 Tensor = torch.Tensor
 
@@ -62,6 +63,15 @@ def _is_light(node: Node) -> bool:
     return move_of(node) == "slice" or (known and not (move_of(node) or flops(node) or "device" in node.kwargs))
 
 
+class Lowered(NamedTuple):
+    """One run of a node on this rank. The planner traces a program's registers back to the graph by these."""
+
+    node: Node
+    at: At
+    action: Action | None
+    tasks: list[Task]
+
+
 class Lowering(Emitter):
     """`into` has, for a value that is gathered, the input whose memory it should take."""
 
@@ -77,6 +87,8 @@ class Lowering(Emitter):
         super().__init__(space.sizes, mesh, rank, device)
         self.constants: dict[Register, Tensor] = {}
         self.made: dict[Value, list[Register]] = defaultdict(list)  # one for each time that the value is computed
+        self.runs: list[Lowered] = []
+        self.action: Action | None = None  # of the schedule, for the runs from now on
         self._graph, self._into = graph, into
         self._given: dict[Value, Register] = {}
 
@@ -113,6 +125,7 @@ class Lowering(Emitter):
         for task in self.tasks[start:]:
             task.pace, task.instruction.source, task.light, task.renames = pace, source, light, renames
             task.anywhere = light and task.instruction.call is not _neutrals
+        self.runs.append(Lowered(node, at, self.action, self.tasks[start:]))
         for value, register in zip(node.outputs, results):
             if register:
                 self.made[value].append(register)

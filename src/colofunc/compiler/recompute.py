@@ -84,7 +84,7 @@ def _recomputed(graph: Graph, spans: Mapping[Node, object], kept: set[Node], sou
                 stack.extend(source.inputs)
         for source in sorted(missing, key=order.__getitem__):
             copy = add(source, span)
-            copy.stage, copy.origin = None, dataclasses.replace(source.origin, role="backward")
+            copy.stage, copy.origin = None, dataclasses.replace(source.origin, role="backward", again=True)
             copies.update(zip(source.outputs, copy.outputs))
 
     for node in graph.nodes:

@@ -45,8 +45,9 @@ class _Unrolling:
         for self._action, sending in _events(planned):
             here = planned.schedule.placement[self._action.stage] == lowering.at.get(planned.axis or "", 0)
             if sending or here:
+                lowering.action = self._action
                 self._step(self._action, sending, here)
-        self._action = None
+        self._action = lowering.action = None
         self._run_all(self._timing.after)
         for value in self._update.order:
             if value.node and not self._timing.repeats[value.node]:

@@ -27,7 +27,7 @@ def _per_key_head(grad: Tensor, k: Tensor) -> Tensor:
 
 def backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
     width = q.shape[-1]
-    if q.is_cpu:
+    if q.is_cpu or q.is_meta:  # a dry run on meta tensors then holds what a fused kernel does
         return "cpu" if width == v.shape[-1] else "plain"
     if not q.is_cuda or q.dtype == torch.float64 or width % 8 or v.shape[-1] % 8 or torch.version.hip:
         return "plain"

@@ -54,6 +54,7 @@ class Origin:
     boundaries: int = 0  # the stage boundaries passed so far
     source: str = ""  # the user's line
     names: tuple[str, ...] = ()  # that the user gave to the result
+    again: bool = False  # whether it repeats a forward op for the backward pass
 
 
 @dataclass(eq=False, slots=True)
