@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,10 +23,14 @@ from colofunc.runtime.executor import Executable, connect
 
 Tensor = torch.Tensor
 
+# Inside `cf.profile`: gives the watcher of a program's next run.
+profiler: ContextVar[Callable[["Compiled"], Any] | None] = ContextVar("profiler", default=None)
+
 
 class Compiled:
     def __init__(self, job: Job, built: Built, mesh: Mesh) -> None:
         self.program, self.device = built.program, mesh.device
+        self.job, self.built, self.mesh = job, built, mesh  # for a profile
         self._sizes, self._at = mesh.shape, place_on(mesh)
         transports = connect(built.program, rank_at(self._sizes, self._at), self.device)
         self._executable = Executable(built.program, transports, self.device)
@@ -61,7 +66,7 @@ class Compiled:
             if self._donated:
                 self._donate(tensors, inputs)
             targets = {index: self._target(tensors[index]) for index in self._written}
-            pieces = self._executable(inputs)
+            pieces = self._executable(inputs, (watch := profiler.get()) and watch(self))
             outputs = [self._wrap(form, piece) for form, piece in zip(self._forms, pieces)]
             for index, output in self._written.items():
                 target, piece = targets[index], pieces[output]

@@ -89,16 +89,22 @@ class Executable:
         exec(compile("\n".join(lines), _FILE, "exec"), namespace)
         return namespace["run"]
 
-    def __call__(self, inputs: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """Empties `inputs`, so that a donated tensor is freed at its last use."""
+    def __call__(
+        self, inputs: list[torch.Tensor | None], watcher: Callable[..., Any] | None = None
+    ) -> list[torch.Tensor | None]:
+        """Empties `inputs`, so that a donated tensor is freed at its last use.
+
+        `watcher(program, inputs)` gives an object with the `after` and `finish` of a `nans.Search`.
+        """
         watch.programs += bool(self._program.groups)
         self._calls += 1
         if self._calls == 2 and self._device.type == "cpu" and _is_middling(self._program):
             heap.reuse()
-        search = nans.Search(self._program, inputs) if nans.wanted() else None
+        watcher = nans.Search if nans.wanted() else watcher
+        run, search = (self._run_watched, watcher(self._program, inputs)) if watcher else (self._run, None)
         try:
             with compat.below_autograd():
-                outputs = self._run_watched(inputs, search.after) if search else self._run(inputs)
+                outputs = run(inputs, search and search.after)
         except Exception as error:
             trace = error.__traceback__
             while trace is not None and trace.tb_frame.f_code.co_filename != _FILE:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from colofunc.core.layout import REPLICATED, Placement, Split
-from colofunc.graph import ops
 from colofunc.graph.attention import ATTENTION
 from colofunc.graph.ir import Value
 from colofunc.planner.tensor.line import Line
@@ -59,9 +58,6 @@ def _within_groups(repeats: Repeats, line: Line) -> Iterator[tuple[Value, Split]
             group = q.shape[1] // k.shape[1]
             if k.shape[1] % line.size and group % line.size == 0:
                 yield q, Split(1, line.size, group // line.size)
-        elif site.node.op is ops.EXPAND and len((keys := site.node.outputs[0]).shape) == 5:  # repeated for each query
-            if keys.shape[1] % line.size and keys.shape[2] % line.size == 0:
-                yield keys, Split(2, line.size, keys.shape[2] // line.size)
 
 
 def _can_be_written(split: Split, line: Line) -> bool:
