@@ -47,7 +47,7 @@ def kernels_of(op: Op, cpu_half: bool = False) -> tuple[Kernel, Kernel | None]:
     if op in _BOUND:
         return _BOUND[op]
     if isinstance(op, Primitive):
-        return op.kernel, None
+        return op.kernel, op.in_place
     return compat.direct(op), _in_place(op) if torch.Tag.pointwise in op.tags or name_of(op) in _SCATTERS else None
 
 

@@ -47,7 +47,7 @@ class Tokenizer:
     def __reduce__(self) -> Any:
         return Tokenizer, (self.name, self.alphabet)
 
-    @property
+    @functools.cached_property
     def vocabulary(self) -> int:
         """One more than the largest token."""
         if self.name in _OURS:

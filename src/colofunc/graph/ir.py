@@ -24,6 +24,7 @@ class Primitive:
     kernel: Callable[..., Any]
     view: bool = False  # the result may share the first argument's memory
     per_rank: bool = False  # it moves values between ranks or microbatches, which its kernel alone does not show
+    in_place: Callable[..., Any] | None = None  # the kernel, writing its result over the first argument
 
     def __str__(self) -> str:
         return self.name

@@ -16,6 +16,7 @@ from torch import Tensor
 from colofunc import nn
 from colofunc.core.errors import Error
 from colofunc.core.spec import P
+from colofunc.nn.self_attention import Attend
 from colofunc.transforms.remat import remat
 
 __all__ = ["Config", "apply", "init", "layouts", "loss"]
@@ -59,23 +60,35 @@ def init(config: Config) -> Params:
     }
 
 
-def _block(layer: Params, x: Tensor, config: Config, rate: float) -> Tensor:
+# `apply` is `embed`, a `block` for each layer, and `head`. `cf.inference` runs these one by one, with its own `attend`.
+
+
+def embed(params: Params, tokens: Tensor, positions: Tensor | slice) -> Tensor:
+    return F.embedding(tokens, params["embed"]) + params["positions"][positions]
+
+
+def block(layer: Params, x: Tensor, config: Config, rate: float = 0.0, attend: Attend | None = None) -> Tensor:
     gelu = functools.partial(F.gelu, approximate="tanh" if config.tanh_gelu else "none")
     y = nn.layer_norm(layer["attention_norm"], x, eps=config.eps)
-    x = x + F.dropout(nn.attention(layer["attention"], y, heads=config.heads, causal=True, dropout=rate), rate)
+    y = nn.attention(layer["attention"], y, heads=config.heads, causal=True, dropout=rate, attend=attend)
+    x = x + F.dropout(y, rate)
     y = nn.layer_norm(layer["mlp_norm"], x, eps=config.eps)
     return x + F.dropout(nn.mlp(layer["mlp"], y, activation=gelu), rate)
+
+
+def head(params: Params, x: Tensor, config: Config) -> Tensor:
+    return F.linear(nn.layer_norm(params["norm"], x, eps=config.eps), params["embed"])
 
 
 def apply(params: Params, tokens: Tensor, config: Config, *, training: bool = False) -> Tensor:
     """The logits `[batch, length, vocabulary]` of the token after each of `tokens: [batch, length]`."""
     if tokens.shape[-1] > config.length:
         raise Error(f"gpt.apply(): {tokens.shape[-1]} tokens a row are more than the config's length, {config.length}.")
-    rate, block = config.dropout if training else 0.0, remat(_block) if config.remat else _block
-    x = F.dropout(F.embedding(tokens, params["embed"]) + params["positions"][: tokens.shape[-1]], rate)
+    rate, run = config.dropout if training else 0.0, remat(block) if config.remat else block
+    x = F.dropout(embed(params, tokens, slice(tokens.shape[-1])), rate)
     for layer in params["layers"]:
-        x = block(layer, x, config, rate)
-    return F.linear(nn.layer_norm(params["norm"], x, eps=config.eps), params["embed"])
+        x = run(layer, x, config, rate)
+    return head(params, x, config)
 
 
 def loss(params: Params, batch: dict[str, Tensor], config: Config, *, training: bool = True) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from colofunc import nn
 from colofunc.core.spec import P
+from colofunc.nn.self_attention import Attend
 from colofunc.transforms.remat import remat
 
 __all__ = ["Config", "apply", "init", "layouts", "loss"]
@@ -69,11 +70,18 @@ def init(config: Config) -> Params:
     return {**tables, "layers": [layer() for _ in range(config.layers)], "norm": nn.init_norm(width)}
 
 
-def _block(layer: Params, x: Tensor, config: Config) -> tuple[Tensor, Tensor | float]:
-    """The new residual stream, and the router's weighted losses."""
-    rotate = functools.partial(nn.rope, base=config.rope_base, stretch=config.rope_stretch)
+# `apply` is `embed`, a `block` for each layer, and `head`. `cf.inference` runs these one by one, with its own `attend`.
+
+
+def embed(params: Params, tokens: Tensor) -> Tensor:
+    return F.embedding(tokens, params["embed"])
+
+
+def block(layer: Params, x: Tensor, config: Config, attend: Attend | None = None) -> tuple[Tensor, Tensor | float]:
+    """The new residual stream, and the router's weighted losses. An `attend` knows the positions, and turns by them."""
+    rotate = None if attend else functools.partial(nn.rope, base=config.rope_base, stretch=config.rope_stretch)
     y = nn.rms_norm(layer["attention_norm"], x, eps=config.eps)
-    x = x + nn.attention(layer["attention"], y, heads=config.heads, causal=True, rotate=rotate)
+    x = x + nn.attention(layer["attention"], y, heads=config.heads, causal=True, rotate=rotate, attend=attend)
     y = nn.rms_norm(layer["mlp_norm"], x, eps=config.eps)
     if not config.experts:
         return x + nn.mlp(layer["mlp"], y, activation=F.silu), 0.0
@@ -89,13 +97,16 @@ def _block(layer: Params, x: Tensor, config: Config) -> tuple[Tensor, Tensor | f
     return x + y, config.balance_weight * routing["balance_loss"] + config.z_weight * routing["z_loss"]
 
 
+def head(params: Params, x: Tensor, config: Config) -> Tensor:
+    return F.linear(nn.rms_norm(params["norm"], x, eps=config.eps), params["embed" if config.tied else "head"])
+
+
 def _forward(params: Params, tokens: Tensor, config: Config) -> tuple[Tensor, Tensor | float]:
-    x, penalties = F.embedding(tokens, params["embed"]), []
+    x, penalties = embed(params, tokens), []
     for layer in params["layers"]:
-        x, penalty = (remat(_block) if config.remat else _block)(layer, x, config)
+        x, penalty = (remat(block) if config.remat else block)(layer, x, config)
         penalties.append(penalty)
-    logits = F.linear(nn.rms_norm(params["norm"], x, eps=config.eps), params["embed" if config.tied else "head"])
-    return logits, sum(penalties) / len(penalties)
+    return head(params, x, config), sum(penalties) / len(penalties)
 
 
 def apply(params: Params, tokens: Tensor, config: Config) -> Tensor:

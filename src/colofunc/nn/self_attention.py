@@ -9,6 +9,19 @@ from torch import Tensor
 from colofunc.core.errors import Error, check_count, describe
 from colofunc.nn.layers import Params, init_linear, linear
 
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def rope_angles(
+    positions: Tensor, pairs: int, dtype: torch.dtype, base: float, stretch: Sequence[float] | None
+) -> Tensor:
+    """`[*positions.shape, pairs]`, in at least float32."""
+    wide = torch.promote_types(dtype, torch.float32)
+    speeds = base ** (torch.arange(pairs, dtype=wide, device=positions.device) / -pairs)
+    if stretch is not None:
+        speeds = speeds / torch.tensor(stretch, dtype=wide, device=positions.device)
+    return positions[..., None].to(wide) * speeds
+
 
 def rope(
     x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0, stretch: Sequence[float] | None = None
@@ -24,13 +37,10 @@ def rope(
     """
     if x.shape[-1] % 2:
         raise Error(f"rope(): features turn in pairs, but {describe(x.dtype, x.shape)} has an odd number of them.")
-    half, wide = x.shape[-1] // 2, torch.promote_types(x.dtype, torch.float32)
+    half = x.shape[-1] // 2
     if positions is None:
         positions = torch.arange(x.shape[-2], device=x.device)
-    speeds = base ** (torch.arange(half, dtype=wide, device=x.device) / -half)
-    if stretch is not None:
-        speeds = speeds / torch.tensor(stretch, dtype=wide, device=x.device)
-    angles = positions[..., None].to(wide) * speeds
+    angles = rope_angles(positions, half, x.dtype, base, stretch)
     cos, sin, first, second = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x[..., :half], x[..., half:]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
@@ -75,6 +85,7 @@ def attention(
     mask: Tensor | None = None,
     rotate: Callable[[Tensor], Tensor] | None = None,
     dropout: float = 0.0,
+    attend: Attend | None = None,
 ) -> Tensor:
     """Self-attention over `x: [batch, length, width]`.
 
@@ -83,7 +94,8 @@ def attention(
     torch.Size([2, 5, 16])
 
     `mask: [batch, length]` is zero at padding, to which nothing attends. `rotate` is applied to queries and keys, as
-    `[batch, heads, length, head width]`. `dropout` drops attention weights.
+    `[batch, heads, length, head width]`. `dropout` drops attention weights. `attend(q, k, v)`, if given, decides in the
+    place of `causal` what each query sees, as a cache of keys does.
     """
     if x.dim() != 3 or (mask is not None and mask.shape != x.shape[:2]):
         raise Error(
@@ -96,6 +108,10 @@ def attention(
     q, k, v = (y.unflatten(-1, (-1, q.shape[-1] // heads)).transpose(1, 2) for y in (q, k, v))
     if rotate is not None:
         q, k = rotate(q), rotate(k)
+    if attend is not None:
+        if mask is not None or dropout:
+            raise Error("attention(): attend= takes no mask or dropout. Leave them out, or apply them inside it.")
+        return linear(params["out"], attend(q, k, v).transpose(1, 2).flatten(2))
     seen = None if mask is None else mask.bool()[:, None, None, :]
     if causal and seen is not None:  # torch takes a mask or is_causal, not both
         seen, causal = seen & torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril(), False

@@ -1,0 +1,118 @@
+"""The model as a list of parts: the embedding, each layer and the head. Each runs by `jit`, where its weights lie.
+
+Layers that lie alike share their programs, so a new shape traces one layer however deep the model is.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from colofunc.api.function import apply
+from colofunc.api.jit import jit
+from colofunc.api.marks import constrain
+from colofunc.api.placed import Cell, Form, Placed, place_on
+from colofunc.core import tree
+from colofunc.core.layout import REPLICATED, Layout, holders, owned
+from colofunc.core.mesh import Mesh
+from colofunc.core.spec import P
+from colofunc.graph.ir import Node, Value
+from colofunc.graph.transform import Plan, Stages, Transform
+from colofunc.inference.attention import Pages, attend
+from colofunc.inference.decoders import Decoder, Params
+from colofunc.inference.weights import Axes
+from colofunc.schedules import place
+
+
+@dataclass(frozen=True)
+class BesideWeights(Transform):
+    """Every argument is used as it lies. On a pipeline's axis, the work follows the weights from `first` on."""
+
+    axis: str | None
+    first: int
+
+    def cut(self, plan: Plan) -> None:
+        for leaf in (*plan.batch, *plan.rest):
+            leaf.used = leaf.stored = leaf.given or REPLICATED
+        if self.axis is None:
+            return
+        size, work = plan.sizes[self.axis], set(plan.work())
+        homes: dict[Value, tuple[int, ...]] = {
+            leaf.value: holders((leaf.given or REPLICATED)[self.axis], size) for leaf in (*plan.params, *plan.rest)
+        }
+        # A schedule has a stage for every rank. These first ones stay empty.
+        ranks, stages = [*range(size), self.first], dict[Node, int]()
+        for node in plan.graph.nodes:
+            home = min((homes[value] for value in node.inputs if value in homes), key=len, default=None)
+            if node in work:
+                ranks += home[:1] if home and ranks[-1] not in home else ()
+                stages[node] = len(ranks) - 1
+            elif home:
+                homes.update(dict.fromkeys(node.outputs, home))
+        plan.stages = Stages(self.axis, stages, place(ranks, 1), None)
+
+
+@dataclass(eq=False)
+class Part:
+    weights: Params
+    rank: int  # on the pipeline's axis
+    straddles: bool  # whether a pipeline was cut inside it, so that it only starts on that rank
+    idle: bool  # whether this process has no share in it
+    compile: Callable[[], Callable[..., Placed]]
+    # By the form of the input, with that of the result. Each `jit` sees one shape, so none warns of retracing.
+    programs: dict[Form, tuple[Callable[..., Placed], Form]] = field(default_factory=dict)
+
+    def __call__(self, x: Placed, *rest: Any) -> Placed:
+        if (known := self.programs.get(x.form)) is None:
+            found = (program := self.compile())(self.weights, x, *rest)
+            self.programs[x.form] = program, found.form
+            return found
+        return Placed(known[1], Cell(None), x.device) if self.idle else known[0](self.weights, x, *rest)
+
+
+def weights_by_part(params: Params, decoder: Decoder) -> list[Params]:
+    first, last = ({name: params[name] for name in names} for names in (decoder.embed_reads, decoder.head_reads))
+    return [first, *params["layers"], last]
+
+
+def parts_of(params: Params, decoder: Decoder, axes: Axes, mesh: Mesh) -> list[Part]:
+    def embed(weights: Params, tokens: Tensor, positions: Tensor) -> Tensor:
+        return constrain(decoder.embed(weights, tokens, positions), P(axes.data))
+
+    def block(weights: Params, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+        return constrain(decoder.block(weights, x, functools.partial(attend, cache, pages)), P(axes.data))
+
+    def head(weights: Params, x: Tensor) -> Tensor:
+        """The ranks that split the vocabulary trade it for rows, and each then samples its own."""
+        return constrain(decoder.head(weights, x), P(axes.lanes, tuple(axes.heads)))
+
+    parts: list[Part] = []
+    shared: dict[Hashable, Any] = {}
+    here, rank = place_on(mesh).get(axes.stages or "", 0), 0
+    functions: list[Callable[..., Tensor]] = [embed, *[block] * len(params["layers"]), head]
+    for fn, weights in zip(functions, weights_by_part(params, decoder)):
+        leaves = tree.leaves(weights)
+        common = set.intersection(*(set(ranks_of(x, axes, mesh)) for x in leaves))
+        rank = rank if rank in common or not common else min(common)
+        laid = apply("Engine()", BesideWeights(axes.stages, rank), fn)
+        compile = functools.partial(jit, laid, mesh=mesh, donate_argnums=(2,) if fn is block else ())
+        programs = shared.setdefault((fn, rank, *(x.form for x in leaves)), {})
+        parts.append(Part(weights, rank, not common, bool(common) and rank != here, compile, programs))
+    return parts
+
+
+def ranks_of(x: Placed, axes: Axes, mesh: Mesh) -> tuple[int, ...]:
+    """That hold it, on the pipeline's axis."""
+    return holders((x.form.layout or REPLICATED)[axes.stages], mesh.shape[axes.stages]) if axes.stages else (0,)
+
+
+def on_rank(layout: Layout, rank: int, axes: Axes, mesh: Mesh) -> Layout:
+    return layout.set(axes.stages, owned([rank], mesh.shape[axes.stages])) if axes.stages else layout
+
+
+def cache_rank(layer: Part, axes: Axes, mesh: Mesh) -> int:
+    """Attention runs where its values were made."""
+    value = layer.weights["attention"]["value"]
+    return ranks_of(value.get("bias", value["weight"]), axes, mesh)[0] if layer.straddles else layer.rank

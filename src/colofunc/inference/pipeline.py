@@ -1,0 +1,212 @@
+"""Runs batches through the model's parts, and holds the cache.
+
+Each step moves every batch in flight on by one stage, so a pipeline's stages all work at once, on different requests.
+Without a pipeline there is one stage, and a batch is through in one step.
+"""
+
+import math
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from colofunc.api.placed import Placed, place_on
+from colofunc.api.placement import _moved, unshard
+from colofunc.core.errors import Error
+from colofunc.core.layout import REPLICATED, Layout, Partial
+from colofunc.core.mesh import Mesh
+from colofunc.core.spec import layout_of
+from colofunc.inference import sampling
+from colofunc.inference.attention import Pages
+from colofunc.inference.decoders import Decoder, Params
+from colofunc.inference.parts import cache_rank, on_rank, parts_of, weights_by_part
+from colofunc.inference.scheduler import Batch, Row
+from colofunc.inference.weights import axes_of, wrap
+
+
+def padded(count: int, most: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: few shapes, and at most a third of any is padding."""
+    power = 1 << (count - 1).bit_length()
+    return min(most, power * 3 // 4 if count <= power * 3 // 4 else power)
+
+
+@dataclass(eq=False)
+class _Flight:
+    batch: Batch
+    x: Placed  # the tokens, then the residual stream, then the logits
+    positions: Placed
+    pages: Pages
+    copies: Tensor | None  # this lane's sources and targets
+    digest: int  # of the tokens
+
+    @property
+    def rows(self) -> int:
+        return max(len(work.rows) for work in self.batch)
+
+
+class Pipeline:
+    def __init__(self, decoder: Decoder, params: Params, mesh: Mesh) -> None:
+        self._decoder, self._mesh, self._device = decoder, mesh, mesh.device
+        self._sizes, self._at = mesh.shape, place_on(mesh)
+        self._axes = axes_of(params, decoder.head_width, self._sizes)
+        self._parts = parts_of(params, decoder, self._axes, mesh)
+        self._homes = [cache_rank(layer, self._axes, mesh) for layer in self._parts[1:-1]]
+        self.lanes = math.prod(self._sizes[axis] for axis in self._axes.lanes)
+        self._by_lane, self._by_data = (
+            layout_of(dict.fromkeys(axes, 0), (self.lanes,), self._sizes)
+            for axes in (self._axes.lanes, self._axes.data)
+        )
+        self._lane = int(self._by_lane.positions((self.lanes,), 0, self._sizes, self._at))
+        key = params["layers"][0]["attention"]["key"]["weight"]
+        self._dtype, self._heads = key.dtype, (len(key) // decoder.head_width, decoder.head_width)
+
+        self._stages: list[list[int]] = [[0]]  # a stage ends with its rank's parts, or with one that straddles two
+        for index, (before, part) in enumerate(zip(self._parts, self._parts[1:]), 1):
+            if before.straddles or part.rank != before.rank:
+                self._stages.append([])
+            self._stages[-1].append(index)
+        self._flights: deque[_Flight | None] = deque([None] * self.stages, self.stages)
+
+    @property
+    def stages(self) -> int:
+        return len(self._stages)
+
+    @property
+    def token_bytes(self) -> int:
+        """Of the cache, on the rank that has the most layers."""
+        heads = self._heads[0] // math.prod(self._sizes[axis] for axis in self._axes.heads)
+        return 2 * heads * self._heads[1] * self._dtype.itemsize * max(map(self._homes.count, self._homes))
+
+    def allocate(self, blocks: int, block_size: int, max_length: int, max_sequences: int, step_tokens: int) -> None:
+        self._size, self._width = block_size, -(-max_length // block_size)
+        self._sequences, self._tokens = max_sequences, step_tokens
+        shape, split = (
+            (self.lanes, 2, blocks, block_size, *self._heads),
+            Layout.of(self._by_lane.splits() | self._axes.heads.splits()),
+        )
+        local = split.local_shape(shape, self._sizes, self._at)
+        self.caches = []
+        for home in self._homes:
+            layout = on_rank(split, home, self._axes, self._mesh)
+            piece = torch.empty(local, dtype=self._dtype, device=self._device) if layout.holds(self._at) else None
+            self.caches.append(wrap(piece, shape, self._dtype, layout, self._mesh, self._device))
+        self._turns: tuple[Tensor, ...] = ()
+        if self._decoder.angles:
+            angles = self._decoder.angles(torch.arange(max_length, device=self._device), self._dtype)
+            self._turns = angles.cos(), angles.sin()
+
+    def swap(self, params: Params) -> None:
+        """For params that lie as the old ones did."""
+        for part, weights in zip(self._parts, weights_by_part(params, self._decoder)):
+            part.weights = weights
+
+    def clear(self) -> None:
+        """Drops the batches in flight."""
+        self._flights.extend([None] * self.stages)
+
+    def step(self, batch: Batch | None) -> list[tuple[Row, sampling.Pick]]:
+        """Starts a batch, and gives the results of the one that leaves the last stage."""
+        self._flights.appendleft(self._start(batch) if batch else None)
+        busy = [(stage, flight) for stage, flight in zip(self._stages, self._flights) if flight]
+        # First all that a stage does alone, then all that needs its neighbour, so that none waits for another's work.
+        for stage, flight in busy:
+            for index in stage[: -1 if self._parts[stage[-1]].straddles else None]:
+                self._run(index, flight)
+        for stage, flight in reversed(busy):
+            if self._parts[stage[-1]].straddles:
+                self._run(stage[-1], flight)
+            if stage is not self._stages[-1]:
+                layout = on_rank(self._by_data, self._parts[stage[-1] + 1].rank, self._axes, self._mesh)
+                if flight.x.form.layout != layout:
+                    flight.x = _moved([flight.x], [layout], plain=False)[0]
+        last, self._flights[-1] = self._flights[-1], None
+        return self._results(last) if last and last.rows else []
+
+    def _placed(self, whole: Any, layout: Layout) -> Placed:
+        whole = torch.from_numpy(whole)
+        piece = layout.piece(whole, self._sizes, self._at).to(self._device, non_blocking=True)
+        return wrap(piece, whole.shape, whole.dtype, layout, self._mesh, self._device)
+
+    def _start(self, batch: Batch) -> _Flight:
+        count, size = padded(max(work.tokens for work in batch), self._tokens), self._size
+        sequences = min(count, self._sequences)
+        tokens, positions = numpy.zeros((2, self.lanes, count), "i8")
+        slots, tables = numpy.full((self.lanes, count), -1), numpy.zeros((self.lanes, sequences, self._width), "i4")
+        starts, lengths = (numpy.zeros((self.lanes, sequences + extra), "i4") for extra in (1, 0))
+        for lane, work in enumerate(batch):
+            chunks, own = work.chunks, slice(work.tokens)
+            tokens[lane, own] = [token for chunk in chunks for token in chunk.tokens]
+            positions[lane, own] = [at for new, start, _ in chunks for at in range(start, start + len(new))]
+            counts = [len(chunk.tokens) for chunk in chunks] + [0] * (sequences - len(chunks))
+            starts[lane, 1:] = numpy.cumsum(counts)
+            for row, (new, start, blocks) in enumerate(chunks):
+                tables[lane, row, : len(blocks)], lengths[lane, row] = blocks, start + len(new)
+            pages, offsets = divmod(positions[lane, own], size)
+            slots[lane, own] = tables[lane, numpy.arange(sequences).repeat(counts), pages].astype("i8") * size + offsets
+
+        turns = []
+        if self._turns:
+            here = self._placed(positions, self._by_lane).cell.get()
+            shape = (self.lanes, count, self._turns[0].shape[1])
+            turns = [wrap(x[here], shape, x.dtype, self._by_lane, self._mesh, self._device) for x in self._turns]
+        where = [self._placed(x, self._by_lane) for x in (slots, tables, starts, lengths)]
+        copies = batch[self._lane].copies
+        return _Flight(
+            batch,
+            self._placed(tokens, self._by_data),
+            self._placed(positions, self._by_data),
+            Pages(*where, turns=tuple(turns)),
+            torch.tensor(copies, device="cpu").T.to(self._device, non_blocking=True) if copies else None,
+            zlib.crc32(tokens.tobytes() + positions.tobytes()),
+        )
+
+    def _run(self, index: int, flight: _Flight) -> None:
+        part = self._parts[index]
+        if index == 0:
+            flight.x = part(flight.x, flight.positions)
+        elif index <= len(self.caches):
+            cache = self.caches[index - 1]
+            if flight.copies is not None and (piece := cache.cell.get()) is not None:
+                piece.index_copy_(2, flight.copies[1], piece.index_select(2, flight.copies[0]))
+            flight.x = part(flight.x, cache, flight.pages)
+        elif flight.rows:
+            flight.x = part(self._rows(flight))
+
+    def _rows(self, flight: _Flight) -> Placed:
+        """Only the tokens whose logits are needed go through the head."""
+        x, places = flight.x, numpy.zeros((self.lanes, padded(flight.rows, self._tokens), 1), "i8")
+        for lane, work in enumerate(flight.batch):
+            places[lane, : len(work.rows), 0] = [row.place for row in work.rows]
+        if (piece := x.cell.get()) is not None:
+            piece = piece.take_along_dim(self._placed(places, self._by_data).cell.get(), 1)
+        return wrap(
+            piece, (*places.shape[:2], x.shape[2]), x.dtype, x.form.layout or REPLICATED, self._mesh, self._device
+        )
+
+    def _results(self, flight: _Flight) -> list[tuple[Row, sampling.Pick]]:
+        """One rank samples each row, and one sum tells all ranks. So they agree even if their logits do not."""
+        logits, layout, (_, count, vocabulary) = flight.x.cell.get(), flight.x.form.layout or REPLICATED, flight.x.shape
+        top = max(row.ask.top for work in flight.batch for row in work.rows)
+        top = top and padded(top, vocabulary)
+        table = torch.zeros(self.lanes * count + 1, 2 + 2 * top, dtype=torch.float64, device=self._device)
+        if logits is not None and not any(index for axis, index in self._at.items() if not layout[axis]):
+            places = layout.positions(tuple(flight.x.shape), 1, self._sizes, self._at).tolist()
+            rows = flight.batch[self._lane].rows
+            if asks := [rows[place].ask for place in places if place < len(rows)]:
+                table[self._lane * count + places[0] :][: len(asks)] = sampling.pick(logits[0, : len(asks)], asks, top)
+        if (ranks := math.prod(self._sizes.values())) > 1:
+            table[-1].fill_(flight.digest)
+            pending = Layout.of({axis: Partial() for axis, size in self._sizes.items() if size > 1})
+            table = unshard(wrap(table, table.shape, table.dtype, pending, self._mesh, self._device))
+        found = table.tolist()
+        if ranks > 1 and found[-1][0] != ranks * flight.digest:
+            raise Error("Engine: the ranks have different requests. Every rank must make the same calls, in one order.")
+        return [
+            (row, sampling.read(found[lane * count + place], row.ask))
+            for lane, work in enumerate(flight.batch)
+            for place, row in enumerate(work.rows)
+        ]
