@@ -1,6 +1,9 @@
 """Plans without a cluster: what a step will do, how long it will take, and which transforms to choose."""
 
 from colofunc.planner.hardware import Cluster, Device, Host, Link
+from colofunc.planner.layers import Layer
+from colofunc.planner.plan import Plan
+from colofunc.planner.prediction import Prediction, predict
 from colofunc.planner.presets import DEVICES, LINKS, cluster
 
 __all__ = [
@@ -9,6 +12,10 @@ __all__ = [
     "Cluster",
     "Device",
     "Host",
+    "Layer",
     "Link",
+    "Plan",
+    "Prediction",
     "cluster",
+    "predict",
 ]

@@ -1,0 +1,45 @@
+"""A mesh of `pp`, `dp` and `tp` laid on a cluster: the devices and links of each rank along `pp`."""
+
+from collections.abc import Sequence
+
+import numpy
+
+from colofunc.core.program import Group, Kind
+from colofunc.planner.hardware import Cluster, Link
+from colofunc.planner.network import collective_link, groups_along
+
+
+class Grid:
+    """The devices at one index of `pp` move in step, so each figure is that of the slowest of them."""
+
+    def __init__(self, cluster: Cluster, pp: int, dp: int, tp: int) -> None:
+        self._cluster, self._width, self._between = cluster, dp * tp, dict[tuple[str, int, int], Link]()
+        homes = [dict.fromkeys(cluster.homes[index * dp * tp : (index + 1) * dp * tp]) for index in range(pp)]
+        self.devices = [tuple(dict.fromkeys(cluster.hosts[home].device for home in own)) for own in homes]
+        self.bandwidth = numpy.array([min(device.bandwidth for device in own) for own in self.devices])
+        self.memory = numpy.array([min(device.memory for device in own) for own in self.devices])
+        self.overlaps = all(device.overlaps for own in self.devices for device in own)
+        # The alphas and betas of an all-reduce on each axis. A gather or a reduce-scatter has half the beta.
+        self.dp, self.tp = (self._along(groups_along({"pp": pp, "dp": dp, "tp": tp}, [x]), pp) for x in ("dp", "tp"))
+
+    def _along(self, groups: list[Group], pp: int) -> numpy.ndarray:
+        count = len(groups) // pp
+        links = [self._slowest("all_reduce", groups[at : at + count], groups) for at in range(0, len(groups), count)]
+        return numpy.array([[link.alpha for link in links], [link.beta for link in links]])
+
+    def _slowest(self, kind: Kind, groups: Sequence[Group], among: Sequence[Group]) -> Link:
+        distinct = {tuple(self._cluster.homes[rank] for rank in group): group for group in groups}
+        links = [
+            collective_link(self._cluster, kind, group, among if len(set(homes)) > 1 else ())
+            for homes, group in distinct.items()
+        ]
+        return Link(max(link.alpha for link in links), max(link.beta for link in links))
+
+    def between(self, first: int, second: int, kind: Kind = "exchange") -> Link:
+        """Of each device at one index of `pp` with its counterpart at another, all at once."""
+        if first == second:
+            return Link(0, 0)
+        if (key := (kind, *sorted((first, second)))) not in self._between:
+            pairs = [(first * self._width + at, second * self._width + at) for at in range(self._width)]
+            self._between[key] = self._slowest(kind, pairs, pairs)  # type: ignore[index]
+        return self._between[key]  # type: ignore[index]
