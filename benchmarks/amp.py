@@ -1,13 +1,13 @@
 """Predicts AMP's trials of GPT-2 from their profile, and ranks them: `python -m benchmarks.amp trials.json`.
 
 The trials are those of Li et al., "AMP: Automatically Finding Model Parallel Strategies with Heterogeneity Awareness"
-(github.com/DachengLi1/AMP). Their scripts say how they ran: Megatron's GPT-2 in fp16, with 16 heads, written-out
-attention and no recomputation, under DeepSpeed's 1F1B, which blocks on every message and all-reduces fp32 gradients
+(github.com/DachengLi1/AMP). Their scripts say how they ran: Megatron's GPT-2 in fp16, with no
+recomputation, under DeepSpeed's 1F1B, which blocks on every message and all-reduces fp32 gradients
 after the last microbatch. No figure here comes from a trial's measured time.
 
-The profile times one sample, so a block's time is part work and part launching. Two of its layers are single large
-kernels, and give the device's speeds: the head is a matmul, and the cast of the logits only moves memory. A block's work
-for each sample is its FLOPs and bytes at those speeds. The rest of its time is paid once a microbatch.
+The profile times one sample, at several degrees of tensor parallelism, and that tells work from launching. What the
+embedding gains under it is one all-reduce, and a block has two. The rest of a block's time is a line in 1 / tp. Its
+slope is the work for each sample, and its intercept is paid once a microbatch.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scipy.stats import spearmanr
@@ -24,15 +24,11 @@ import colofunc as cf
 from colofunc.planner import Cluster, Device, Host, Layer, Link, Plan, predict
 
 _PROFILE = "forward_s_per_sample_by_tp"
-_HEADS = 16
 _MOST_BYTES = 1 << 24
 
-# How often Megatron's kernels read or write a tensor's worth of memory, in a forward pass.
-_SCORE_PASSES = 8.5  # their matmul 1, the mask 2, softmax 2, dropout 2.5, the matmul with the values 1
-_HIDDEN_PASSES = 6  # of the MLP's: its two matmuls 2, the bias 2, GELU 2
-_HEAD_PASSES = 11  # q, k and v written and read 6, the context written, reordered and read 4, the input 1
-_STREAM_PASSES = 20  # which every rank repeats: for each half, a norm 2, a matmul 1, a bias 2, dropout 2, the sum 3
-_LOSS_PASSES, _LOSS_BACKWARD_PASSES = 8, 2  # of fp32 logits: max 1, subtract 2, exp 2, sum 1, divide 2; a product 2
+# The profile lacks the loss, whose kernels read or write the fp32 logits this often: the maximum 1, a difference 2,
+# exp 2, a sum 1 and a quotient 2; and in the backward pass a product 2.
+_LOSS_PASSES, _LOSS_BACKWARD_PASSES = 8, 2
 
 
 class Score(NamedTuple):
@@ -42,6 +38,7 @@ class Score(NamedTuple):
 
 
 def device_of(name: str, profile: dict[str, list[float]], model: dict[str, int]) -> Device:
+    """Two layers are single large kernels: the head is a matmul, and the cast of the logits only moves memory."""
     logits, (head, cast) = model["sequence"] * model["vocabulary"], profile["1"][-2:]
     return Device(name, {"float16": 2 * logits * model["width"] / head}, (2 + 4) * logits / cast, 1 << 40, overhead=0)
 
@@ -53,30 +50,31 @@ def layers_of(
     length, width, tp = model["sequence"], model["width"], plan.tp
     stream, logits, table = 2 * length * width, 4 * length * model["vocabulary"] / tp, model["vocabulary"] * width / tp
 
-    def block(tp: int) -> float:
-        split = _SCORE_PASSES * 2 * _HEADS * length**2 + (4 * _HIDDEN_PASSES + _HEAD_PASSES) * stream
-        flops = 24 * length * width**2 + 4 * length**2 * width
-        return device.time(flops=flops / tp, bytes=split / tp + _STREAM_PASSES * stream, dtype="float16")
-
-    def divided(index: int, work: Callable[[int], float], all_reduces: int) -> dict[str, Any]:
-        """The backward pass has twice the kernels, and as many collectives as the forward one."""
-        alone, time = profile["1"][index], profile[str(tp)][index]
-        time = max(time - all_reduces * within.time(2 * (tp - 1) / tp * stream), 0)
-        fixed, launches = max(time - work(tp), 0), max(alone - work(1), 0)
-        return {"forward": time - fixed, "fixed": fixed, "fixed_backward": fixed + min(launches, fixed)}
+    blocks, times = range(2, 2 + model["layers"]), profile[str(tp)]
+    nominal = {int(key): within.time(2 * (int(key) - 1) / int(key) * stream) for key in profile}
+    all_reduce = {size: max(profile[str(size)][0] - profile["1"][0], least) for size, least in nominal.items()}
+    computing = {size: statistics.fmean(profile[str(size)][2:-4]) - 2 * time for size, time in all_reduce.items()}
+    launching = 0.0
+    if len(computing) > 1:
+        line = statistics.linear_regression([1 / size for size in computing], list(computing.values()))
+        launching = min(max(line.intercept, 0), computing[1])
+    sent = stream * all_reduce[tp] / nominal[tp] if tp > 1 else 0  # what the nominal link carries in that time
 
     # The two copies of the embedding are summed in fp16, and only then over dp in fp32.
     tied = (
         {"tied": {"embedding": 2 * table}, "params": 2 * table} if plan.pp > 1 else {"tied": {"embedding": 4 * table}}
     )
-    blocks, times = range(2, 2 + model["layers"]), profile[str(tp)]
     options: list[dict[str, Any]] = [{"forward": time, "output": stream} for time in times]
-    options[0] |= (
-        divided(0, lambda _: profile["1"][0], 1) | tied | {"all_reduces": [stream], "all_reduces_backward": []}
-    )
+    options[0] |= tied | {"forward": profile["1"][0], "all_reduces": [sent], "all_reduces_backward": []}
     for index in blocks:
-        options[index] |= divided(index, block, 2) | {"params": 4 * 12 * width**2 / tp, "all_reduces": [stream] * 2}
-    options[-2] |= tied | {"output": logits / 2, "all_reduces_backward": [stream]}
+        fixed = min(launching, own := max(times[index] - 2 * all_reduce[tp], 0))
+        options[index] |= {
+            "forward": own - fixed,
+            "fixed": fixed,
+            "params": 48 * width**2 / tp,
+            "all_reduces": [sent] * 2,
+        }
+    options[-2] |= tied | {"output": logits / 2, "all_reduces_backward": [sent]}
     options[-1] |= {
         "forward": times[-1] + _LOSS_PASSES * logits / device.bandwidth,
         "backward": times[-1] + _LOSS_BACKWARD_PASSES * logits / device.bandwidth,

@@ -1,4 +1,4 @@
-"""The time and memory of a plan, from a chain of layers. It takes a millisecond, where building a program takes seconds.
+"""The time and memory of a plan, from a chain of layers: a millisecond, where building a program takes seconds.
 
 Arrays have an entry for each layer, for each stage, or for each rank along `pp`.
 """

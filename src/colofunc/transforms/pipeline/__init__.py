@@ -1,5 +1,6 @@
 """`pipeline`: the function cut into stages, through which microbatches flow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ class Pipeline(Transform):
     schedule: ScheduleLike
     chunks: int | None
     per_microbatch: bool
+    cuts: tuple[str, ...] | None = None
 
     @property
     def time(self) -> TimeAxis:
@@ -41,7 +43,7 @@ class Pipeline(Transform):
                     f"pipeline(): {leaf.path} is split over {self.axis!r}, which the stages need for themselves."
                 )
         placement = resolve(self.schedule, ranks, self.microbatches, self.chunks).placement
-        stages = cut(plan, self.axis, placement)
+        stages = cut(plan, self.axis, placement, self.cuts)
         costs = costs_of(plan, stages, len(placement))
         plan.stages = Stages(
             self.axis, stages, resolve(self.schedule, ranks, self.microbatches, self.chunks, costs), costs
@@ -55,6 +57,7 @@ def pipeline(
     microbatches: int,
     schedule: ScheduleLike = "1f1b",
     chunks: int | None = None,
+    cuts: Sequence[str] | None = None,
     per_microbatch: bool = False,
 ) -> Any:
     """The same function, cut into stages over the ranks of `axis`, each of which holds only its stages' params.
@@ -63,13 +66,18 @@ def pipeline(
     ... def loss(params, batch): ...
 
     The cuts balance the stages' costs. They fall among the function's `stage_boundary` marks, if it has any.
+    `cuts` places them by hand: `["layers/6/*"]` starts the second stage where a param that matches is first read.
+
     `schedule` is a name from `cf.schedules`, a `Schedule`, or a function that builds one. `chunks` is the number of
     stages on each rank, for the schedules that leave it open. `per_microbatch` is as in `accumulate`.
     """
     check_count("pipeline()", "microbatches", microbatches)
     check_count("pipeline()", "chunks", 1 if chunks is None else chunks)
     validate(schedule)
-    return apply("pipeline()", Pipeline(axis, microbatches, schedule, chunks, per_microbatch), fn)
+    if cuts is not None and not (isinstance(cuts, list | tuple) and all(isinstance(each, str) for each in cuts)):
+        raise Error(f"pipeline(): cuts is a list of patterns for params' paths, such as ['layers/6/*'], not {cuts!r}.")
+    given = None if cuts is None else tuple(cuts)
+    return apply("pipeline()", Pipeline(axis, microbatches, schedule, chunks, per_microbatch, given), fn)
 
 
 def stage_boundary(x: Anything) -> Anything:
