@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from colofunc.core.layout import Shape, Split
 from colofunc.core.spec import P, parts
-from colofunc.planner.tensor.repeats import indices_in
+from colofunc.planner.tensor.repeats import indices_in, pattern_of
+
+_FEWEST_ALTERNATE = 5  # leaves, for which a glob of odd or even layers is easier to read than a list
 
 
 def spec_of(split: Split | None, shape: Shape, axis: str) -> P:
@@ -27,7 +29,8 @@ def as_globs(specs: Mapping[str, P]) -> dict[str, P]:
         fitting = {}
         for pattern in _patterns(path):
             matched = fnmatch.filter(names, pattern.replace(".", "/"))
-            if all(names[name] == spec for name in matched):
+            clumsy = "*[" in pattern and len(matched) < _FEWEST_ALTERNATE
+            if not clumsy and all(names[name] == spec for name in matched):
                 fitting[pattern] = left.intersection(matched)
         # Paths that differ only as `a.b` and `a/b` do have no glob of their own, and share the first's layout.
         best = max(fitting, key=lambda pattern: len(fitting[pattern]), default=glob.escape(path))
@@ -37,19 +40,16 @@ def as_globs(specs: Mapping[str, P]) -> dict[str, P]:
 
 
 def _patterns(path: str) -> Iterator[str]:
-    """The most readable first: the path itself, and then ever longer ends of it."""
-    yield (path := glob.escape(path))
-    if not (indices := indices_in(path)):
-        return
-    general = path
-    for index in reversed(indices):
-        general = f"{general[: index.start()]}*{general[index.end() :]}"
-    cuts = [found.start() for found in re.finditer(r"[./]", path)]
-    ends = [f"*{path[cut:]}" for cut in reversed(cuts) if cut >= indices[0].end()]
-    named = [end for end in ends if end[2:] not in ("weight", "bias")]
-    last = indices[-1]
-    digits = "02468" if int(last[0]) % 2 == 0 else "13579"
-    for pattern in (*named, general, f"{path[: last.start()]}*[{digits}]{path[last.end() :]}"):
+    """The most readable first: ever longer ends of a layer's path, and the path itself."""
+    indices, patterns = indices_in(path := glob.escape(path)), []
+    if indices:
+        cuts = [found.start() for found in re.finditer(r"[./]", path) if found.start() >= indices[0].end()]
+        patterns = [f"*{path[cut:]}" for cut in reversed(cuts) if path[cut + 1 :] not in ("weight", "bias")]
+        patterns += [] if patterns else [path]
+        patterns += [pattern_of(path), path]
+        start, end = indices[-1].span()
+        patterns.append(f"{path[:start]}*[{'13579' if int(path[end - 1]) % 2 else '02468'}]{path[end:]}")
+    for pattern in patterns or [path]:
         yield pattern
         if module := re.fullmatch(r"(.*[./])(weight|bias)", pattern):
             yield f"{module[1]}*"

@@ -1,17 +1,23 @@
 """The one axis of the mesh that is being laid out, and what work and traffic cost on it."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import torch
 
 from colofunc.core.layout import Layout, Partial, Placement, Split
+from colofunc.core.program import Kind
 from colofunc.graph.ir import Graph
 from colofunc.graph.microbatch import TRANSPOSES
 from colofunc.partition.propagate import Choice
-from colofunc.partition.route import LOCAL, Move, Space, route
+from colofunc.partition.route import LOCAL, Space, route
+from colofunc.planner.hardware import Cluster
+from colofunc.planner.network import collective_link, sent_share
 
 
 class Transfer(NamedTuple):
-    kind: Move  # "all_reduce", "all_gather", "reduce_scatter" or "all_to_all"
+    kind: Kind
     bytes: int  # of the whole value
 
 
@@ -23,6 +29,13 @@ class Rates:
     memory: float = 2.5e12  # bytes a second
     bandwidth: float = 3e11  # bytes a second that a rank sends
     latency: float = 1e-5  # seconds a collective
+
+    @staticmethod
+    def of(cluster: Cluster, size: int, dtype: torch.dtype | str) -> "Rates":
+        """Of a cluster's first `size` ranks, with matmuls in `dtype`."""
+        device, link = cluster.device(0), collective_link(cluster, "all_gather", range(size))
+        bandwidth = (1 - 1 / size) / link.beta if link.beta else math.inf
+        return Rates(device.peak(dtype) * device.efficiency, device.bandwidth, bandwidth, link.alpha)
 
 
 @dataclass(frozen=True)
@@ -50,13 +63,19 @@ class Line:
         """The part of a node's work that the busiest rank does."""
         return min(map(self.held, choice.layouts))
 
-    def move(self, have: Placement, want: Placement) -> Move | None:
+    def ways(self, choice: Choice) -> int:
+        """How many ranks have a part of a node's work."""
+        splits = [layout[self.axis] for layout in choice.layouts]
+        return max(min(split.size, self.size) if isinstance(split, Split) else 1 for split in splits)
+
+    def move(self, have: Placement, want: Placement) -> Kind | None:
         """The collective between two placements, if they need one."""
         if have == want or not isinstance(have, Split | Partial):
             return None
         steps = route(self.layout(have), self.layout(want), self.space)
-        return next((step.move for step in steps if step.move not in LOCAL), None)
+        return next((cast(Kind, step.move) for step in steps if step.move not in LOCAL), None)
 
     def seconds(self, transfer: Transfer) -> float:
-        passes = {"all_reduce": 2, "all_to_all": 1 / self.size}.get(transfer.kind, 1)
-        return self.rates.latency + passes * transfer.bytes * (1 - 1 / self.size) / self.rates.bandwidth
+        """Never 0, since the program's costs are counted in collectives."""
+        given = transfer.bytes / (self.size if transfer.kind == "all_to_all" else 1)
+        return max(self.rates.latency, 1e-9) + given * sent_share(transfer.kind, self.size) / self.rates.bandwidth

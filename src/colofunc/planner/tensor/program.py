@@ -97,12 +97,14 @@ def _add_sites(
     work = _work(repeats, line)
     for site, table in rows.items():
         having: dict[tuple[int, Placement], list[int]] = defaultdict(list)
-        outputs = [repeats.kinds[value] for value in site.node.outputs]
+        outputs, (real, more) = [repeats.kinds[value] for value in site.node.outputs], work.get(site, (0, 0))
         for number, (given, outcome) in enumerate(table):
             made = dict(zip(outputs, outcome.outputs))
             if any(p not in offered[kind] or given.get(kind, p) != p for kind, p in made.items()):
                 continue
-            seconds = work.get(site, 0) * outcome.share + sum(map(line.seconds, further(site, outcome, repeats)))
+            seconds = (
+                real * outcome.share + more / outcome.ways + sum(map(line.seconds, further(site, outcome, repeats)))
+            )
             column = program.add((site, number), site.count * seconds)
             for item in (given | made).items():
                 having[item].append(column)
@@ -113,8 +115,8 @@ def _add_sites(
                 program.require(having[kind, placement], [program.columns[kind, placement]])
 
 
-def _work(repeats: Repeats, line: Line) -> dict[Site, float]:
-    """The seconds of each matmul, with its backward pass.
+def _work(repeats: Repeats, line: Line) -> dict[Site, tuple[float, float]]:
+    """The seconds of each matmul with its backward pass, and how many more it is taken to last.
 
     Lighter ops count for nothing. To split those between blocks takes sequence parallelism, which is no layout of the
     params. If the model is too small for a split of its layers to pay, their work counts for more, until it does.
@@ -128,7 +130,7 @@ def _work(repeats: Repeats, line: Line) -> dict[Site, float]:
                 weights[site] = not repeats.layered.isdisjoint(found)
     layers = [site for site, layered in weights.items() if layered] or list(weights)
     if not layers:
-        return seconds
+        return {site: (time, 0) for site, time in seconds.items()}
     for site in layers:
         least = min(
             x.bytes for x in (*site.node.inputs, *site.node.outputs) if x in repeats.fed or x in site.node.outputs
@@ -137,7 +139,7 @@ def _work(repeats: Repeats, line: Line) -> dict[Site, float]:
     factor = max(1, _WORTH * statistics.median_low(ratios))
     # Outside the layers that goes for a head, which widens its input, and not for a pooler.
     minor = {site for site in weights if site not in layers and site.node.outputs[0].numel <= site.node.inputs[0].numel}
-    return {site: time * (1 if site in minor else factor) for site, time in seconds.items()}
+    return {site: (time, 0 if site in minor else time * (factor - 1)) for site, time in seconds.items()}
 
 
 def _add_traffic(program: _Program, repeats: Repeats, line: Line, rows: dict[Site, list[Row]]) -> None:

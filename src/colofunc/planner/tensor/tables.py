@@ -25,6 +25,7 @@ _MOST_STRAYS = 16
 class Outcome:
     outputs: tuple[Placement, ...]
     share: float  # of the node's work, on the busiest rank
+    ways: int  # the ranks that have a part of it
     forward: frozenset[tuple[int, Transfer]]  # for an input, the collective that brings it to where it is read
     backward: frozenset[tuple[int, Transfer]]  # and the one that brings its gradient back
     inner: tuple[Transfer, ...]  # within an op that is written out in sums
@@ -84,11 +85,10 @@ def _outcome(source: Node, have: tuple[Placement, ...], repeats: Repeats, line: 
         raise
     slots = {value: slot for slot, value in enumerate(node.inputs)}
     trained = [x in repeats.trained and (x.dtype.is_floating_point or x.dtype.is_complex) for x in source.inputs]
-    forward, backward, inner, sliced, share = set(), set(), {}, {}, 1.0
-    for choice in found.choices:
-        if choice.node.op is ops.PLACE and choice.node is not node:
-            continue
-        share, split = min(share, line.share(choice)), any(isinstance(x[line.axis], Split) for x in choice.layouts)
+    forward, backward, inner, sliced = set(), set(), {}, {}
+    own = [choice for choice in found.choices if choice.node is node or choice.node.op is not ops.PLACE]
+    for choice in own:
+        split = line.ways(choice) > 1
         for value, layout in zip(found.inputs(choice.node), choice.layouts):
             slot, before, read = slots.get(value), found.layouts[value][line.axis], layout[line.axis]
             if slot is None:
@@ -107,7 +107,8 @@ def _outcome(source: Node, have: tuple[Placement, ...], repeats: Repeats, line: 
                 backward.add((slot, Transfer(kind, value.bytes)))
     outputs = tuple(found.layouts[found.final(value)][line.axis] for value in node.outputs)
     within = tuple(itertools.chain(*inner.values()))
-    return Outcome(outputs, share, frozenset(forward), frozenset(backward), within, tuple(sliced.items()))
+    share, ways = min(map(line.share, own), default=1), max(map(line.ways, own), default=1)
+    return Outcome(outputs, share, ways, frozenset(forward), frozenset(backward), within, tuple(sliced.items()))
 
 
 def further(site: Site, outcome: Outcome, repeats: Repeats) -> list[Transfer]:
