@@ -81,18 +81,20 @@ class Maker:
 def _tensors(item: Any) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
-    elif isinstance(item, tuple | list):
+    elif isinstance(item, tuple | list) and not hasattr(item, "_fields"):  # a named tuple holds settings
         for each in item:
             yield from _tensors(each)
 
 
-def _is_plain(x: Tensor) -> bool:
-    """Not a subclass, nor one of `torch.func`'s wrappers, which have no memory to point at."""
+def is_plain(x: Tensor) -> bool:
+    """Whether it has memory to point at: it is no subclass, and neither `torch.func` nor `torch.compile` is at work."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
     if type(x) not in (Tensor, torch.nn.Parameter):
         return False
     try:
         x.data_ptr()
-    except RuntimeError:
+    except RuntimeError:  # a sparse tensor, or a batch of gradients
         return False
     return True
 
@@ -130,7 +132,7 @@ class Kernel:
             return False
         dtypes = [x.dtype for x in tensors if x.is_floating_point() or x.is_complex()] or [torch.float32]
         return (
-            all(x.device == device and _is_plain(x) for x in tensors)
+            all(x.device == device and is_plain(x) for x in tensors)
             and all(dtype in _TOLERANCES for dtype in dtypes)
             and (self._takes is None or self._takes(*args, **options))
             and self.works(device, dtypes[0])
@@ -168,9 +170,10 @@ def _close(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
         return False
     if not found.is_floating_point() or not found.numel():
         return torch.equal(found, expected)
+    tolerance = 0.1 if found.element_size() == 1 else _TOLERANCES[dtype]  # fp8 may round the other way
     found, expected = found.float(), expected.float()
     scale = expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(found, expected, rtol=0, atol=_TOLERANCES[dtype] * scale, equal_nan=True)
+    return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def kernel(

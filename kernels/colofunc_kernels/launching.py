@@ -51,6 +51,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     if 0 in grid:
         return
     device = next(x for x in args if isinstance(x, Tensor)).device
+    options.setdefault("enable_fp_fusion", True)  # Triton's default is about to change, and it warns of that
     if device.type == "meta":
         _records[-1][0].append(Launch(kernel, grid, args, options))
     elif device.type == "cpu":
