@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from colofunc.graph import adamw, ops, scaled, trace
+from colofunc.inference import attention as paged
 from colofunc.optim import finite, orthogonal
 
 aten = torch.ops.aten
@@ -41,6 +42,17 @@ def dense(x):
     if tracer := trace.active():
         return tracer.apply(ops.DENSE, x, out=torch.empty_like(x))
     return x.detach()
+
+
+def paged_attention(*floats):
+    """Two lanes, with a chunk of two tokens in one, and a token and padding in the other."""
+    cache, q, k, v, cos, sin = (x.detach() for x in floats)
+    slots, *where = map(torch.tensor, ([[3, 0], [1, -1]], [[[1, 0]], [[0, 0]]], [[0, 2], [0, 1]], [[3], [2]]))
+    if trace.active():
+        cache, pages = cache.clone(), paged.Pages(slots, *where, (cos, sin))
+        return paged.attend(cache, pages, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2), cache
+    cache = paged.WRITE.kernel(cache, k, v, slots, cos, sin)
+    return paged.ATTEND.kernel(q, cache, *where, cos, sin), cache
 
 
 def adamw_update(*leaf):
@@ -96,6 +108,7 @@ CASES = {
     "scaled_mm": (scaled_product, M, M, (4, 1), (1, 4)),
     "adamw": (adamw_update, M, M, M, positive(4, 4), torch.tensor(3)),
     "orthogonalize": (lambda x: orthogonal.orthogonalize(x.detach(), (3.0, -4.0, 2.0), 2, 1e-7), M),
+    "paged": (paged_attention, (2,) * 6, (2, 2, 4, 2), *[(2,) * 4] * 2, *[(2, 2, 1)] * 2),
     "taint": (lambda x: (finite.all_finite(x.detach()), finite.all_finite(x.detach().log())), M),
     # Moving elements.
     "flatten": (lambda x: (x.flatten(), x.flatten(1), x.view(2, 16), x.view(2, 2, 2, 2, 2)), T),
