@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofunc_kernels.choice import Maker, kernel
+from colofunc_kernels.launching import capability
 
 
 def _turned(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
@@ -32,6 +33,10 @@ def _example(write: Callable[..., Any], attend: Callable[..., Tensor], make: Mak
     )
     write(keys, values, k, v, slots, angles.cos(), angles.sin())
     return keys, values, attend(q, keys, values, tables, starts, lengths, angles.cos(), angles.sin())
+
+
+def _fits(q: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> bool:
+    return q.shape[2] <= 256 and capability(q.device) >= (8, 0)
 
 
 @kernel("paged", lambda run, make: _example(run, paged_attention.torch, make))
@@ -60,7 +65,7 @@ def write_paged(
         cache.view(-1, *cache.shape[2:]).index_copy_(0, slots[real].long(), x[real].to(cache.dtype))
 
 
-@kernel("paged", lambda run, make: _example(write_paged.torch, run, make))
+@kernel("paged", lambda run, make: _example(write_paged.torch, run, make), _fits)
 def paged_attention(
     q: Tensor,
     keys: Tensor,
