@@ -9,6 +9,7 @@ import torch
 
 from colofunc.compiler.emitter import members
 from colofunc.compiler.fuse import fuse_sums, fuse_updates
+from colofunc.compiler.fusions import fuse_kernels
 from colofunc.compiler.hoist import hoist_updates
 from colofunc.compiler.lower import Lowered, Lowering
 from colofunc.compiler.memory import Memory
@@ -53,7 +54,7 @@ def build(
     of the same plan, whose graph serves this one too.
     """
     source, space = planned.problem.graph, planned.problem.space
-    graph, fallbacks = (like.graph, like.fallbacks) if like else _shared_graph(planned)
+    graph, fallbacks = (like.graph, like.fallbacks) if like else _shared_graph(planned, device)
     inputs = dict(zip(source.inputs, graph.inputs))
     outputs = dict(zip(source.outputs, graph.outputs))
     into = {
@@ -97,11 +98,11 @@ def build(
     return Built(program, graph, fallbacks, _undivided(graph, planned), offloads, lowering.runs)
 
 
-def _shared_graph(planned: Planned) -> tuple[Graph, list[Node]]:
+def _shared_graph(planned: Planned, device: torch.device) -> tuple[Graph, list[Node]]:
     """The phases that are the same for all ranks. Gives the graph, and the ops that took the fallback."""
     source, space = planned.problem.graph, planned.problem.space
     partitioned = partition(planned.problem)
-    graph = recompute(partitioned.graph, planned)
+    graph = recompute(fuse_kernels(partitioned.graph, planned.problem.space.sizes, device), planned)
     inputs = dict(zip(source.inputs, graph.inputs))
     for transform in planned.transforms:
         graph = transform.wire(graph, space.sizes, {inputs[value] for value in planned.params})

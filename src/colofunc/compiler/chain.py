@@ -18,7 +18,7 @@ from colofunc.core.program import Register
 from colofunc.graph import ops
 from colofunc.graph.attention import ATTENTION
 from colofunc.graph.cost import PER_BYTE_SENT, cost, flops
-from colofunc.graph.ir import Graph, Node, Scope, Value, name_of, viewed
+from colofunc.graph.ir import Graph, Node, Primitive, Scope, Value, name_of, viewed
 from colofunc.partition.route import LOCAL, move_of
 
 _MOST_LINKS = 100  # the search is cubic in them
@@ -60,6 +60,8 @@ class Sizes:
 
     def scratch(self, node: Node) -> int:
         """What a node holds beside its operands and results. In a ring, keys and values visit, and gradients follow."""
+        if isinstance(node.op, Primitive) and node.op.scratch:
+            return node.op.scratch(node, self._sizes)
         return 2 * sum(map(self.local, node.args[-5:-3])) if ring_axis(node) else 0
 
     def time(self, node: Node) -> float:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from colofunc.compiler import traffic
+from colofunc.compiler.chunked import LINEAR_LOSS, Chunked
 from colofunc.compiler.emitter import Emitter
 from colofunc.compiler.kernels import kernels_of
 from colofunc.compiler.ring import Ring, ring_axis
@@ -114,6 +115,9 @@ class Lowering(Emitter):
             results = [traffic.ppermute(self, node, inputs[0])]
         elif axis := ring_axis(node):
             results, pace = [*Ring(self, node, axis).lower(inputs)], "now"
+        elif node.op is LINEAR_LOSS:
+            args = (*node.args, Piece(self.sizes, at).table(node.args[1], 1))
+            results, pace = [*Chunked(self, node, self._bound(args, dict(zip(node.inputs, inputs)))).lower(at)], "now"
         elif isinstance(node.op, Primitive) and node.op.kernel is ops.identity:
             results = inputs[:1]
         else:

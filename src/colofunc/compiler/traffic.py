@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from colofunc.compiler.chunked import class_axes
 from colofunc.compiler.emitter import Emitter, members
 from colofunc.compiler.ring import ring_axis
 from colofunc.core.layout import At, Cut, Shape, holders, share
@@ -22,7 +23,7 @@ def participants(node: Node, mesh: dict[str, int]) -> dict[str, Sequence[int]]:
     if move_of(node) not in (None, *LOCAL, "send"):
         return {axis: holders(node.args[0].layout[axis], mesh[axis]) for axis in node.args[2]}
     axes = node.args[2] if move_of(node) == "send" or node.op is ops.PPERMUTE else filter(None, [ring_axis(node)])
-    return {axis: range(mesh[axis]) for axis in axes}
+    return {axis: range(mesh[axis]) for axis in (*axes, *class_axes(node))}
 
 
 def group_of(node: Node, mesh: dict[str, int], at: At) -> Group:

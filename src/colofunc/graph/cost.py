@@ -11,6 +11,8 @@ PER_BYTE_SENT = 20
 def flops(node: Node) -> int:
     """Of the ops that do far more arithmetic than they touch memory; 0 for the others."""
     name, out = name_of(node.op), node.outputs[0]
+    if isinstance(node.op, Primitive) and node.op.flops:
+        return node.op.flops(node)
     if name in ("mm", "bmm", "colofunc::routed_mm", "colofunc::scaled_mm"):
         return 2 * out.numel * node.inputs[0].shape[-1]
     if name == "colofunc::routed_outer":

@@ -25,6 +25,8 @@ class Primitive:
     view: bool = False  # the result may share the first argument's memory
     per_rank: bool = False  # it moves values between ranks or microbatches, which its kernel alone does not show
     in_place: Callable[..., Any] | None = None  # the kernel, writing its result over the first argument
+    flops: Callable[["Node"], int] | None = None  # of the matmuls inside it, at global shapes
+    scratch: Callable[["Node", dict[str, int]], int] | None = None  # the bytes that a rank needs, given the axes' sizes
 
     def __str__(self) -> str:
         return self.name
