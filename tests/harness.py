@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from unittest import mock
 
 import optree
 import torch
@@ -129,6 +130,11 @@ def assert_close(found, expected):
 def on_mesh(sizes, work, *args):
     """Each rank's `work(mesh, *args)`, on real gloo ranks."""
     return cf.launch(work, math.prod(sizes.values()), cf.Mesh("cpu", **sizes), *args)
+
+
+def uncompiled_regions():
+    """In this block, `compile=True` traces its regions and stops short of Inductor."""
+    return mock.patch("torch._inductor.standalone_compile", lambda graph, *_, **__: graph)
 
 
 def _programs(job, sizes, ranks):

@@ -184,6 +184,8 @@ class Case:
         self.notes.append(f"{self.remat_options=} {self.offload=} {self.slack=}")
         if "dp" in self.sizes and chosen.random() < 0.3:
             self._add(cf.compress, embeddings=True)
+        self.compiles = chosen.random() < 0.2
+        self.notes.append(f"{self.compiles=}")
 
     def _remat(self, fn, span):
         return cf.remat(fn, **self.remat_options[span])
@@ -265,7 +267,7 @@ class Case:
         optimizer = cf.optim.adamw(0.05, eps=1e-3) if self.adam else cf.optim.sgd(0.05)
         if self.clip:
             optimizer = cf.optim.chain(cf.optim.clip_by_global_norm(self.clip), optimizer)
-        step = cf.train_step(loss, optimizer, mesh=mesh, has_aux=True)
+        step = cf.train_step(loss, optimizer, mesh=mesh, has_aux=True, compile=bool(mesh) and self.compiles)
         state = step.init(self.params, self.batches[0], seed=self.seed)
         given = state.params if self.seed % 2 else self.params
         results = [cf.value_and_grad(loss, mesh=mesh, has_aux=True)(given, self.batches[0], seed=self.seed)]

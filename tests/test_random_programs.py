@@ -4,11 +4,12 @@ import math
 import os
 
 import pytest
-from harness import assert_close
+from harness import assert_close, uncompiled_regions
 from random_programs import Case
 from simulator import simulate
 
 import colofunc as cf
+from colofunc.api import sharing
 from colofunc.compiler import overlap
 from colofunc.runtime import transport
 
@@ -23,13 +24,16 @@ def test_on_simulated_ranks(seed, monkeypatch):
     monkeypatch.setattr(overlap, "_LEAST_BYTES", [1, 300, 1000, 1 << 21][seed // 2 % 4])
     monkeypatch.setattr(transport, "_ALONE_BYTES", 100 if seed % 5 else 1 << 18)
     monkeypatch.setattr(transport, "_CHUNK_BYTES", 64 if seed % 7 else 1 << 20)
+    monkeypatch.setattr(sharing, "_LEAST_BYTES", 100 if seed % 4 else 1 << 16)
     print(case := Case(seed))
     kind = transport.Transport if seed % 3 else transport.Pairwise
-    assert_close(simulate(case.sizes, case.found, transport=kind, alike=True), [case.expected()] * case.ranks)
+    with uncompiled_regions():
+        assert_close(simulate(case.sizes, case.found, transport=kind, alike=True), [case.expected()] * case.ranks)
 
 
 def _found(cases):
-    return [case.found(cf.Mesh("cpu", **case.sizes)) for case in cases]
+    with uncompiled_regions():
+        return [case.found(cf.Mesh("cpu", **case.sizes)) for case in cases]
 
 
 def test_on_gloo_ranks():

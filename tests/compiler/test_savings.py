@@ -41,7 +41,10 @@ WEIGHTS = sum(x.nbytes for x in optree.tree_leaves(model()[0]))
 @functools.cache
 def zero_step(stage):
     loss = cf.zero(gpt_loss, stage=stage) if stage else cf.shard(gpt_loss, batch=P("dp"))
-    return step_programs({"dp": RANKS}, cf.train_step(loss, cf.optim.adamw(1e-3)), *model(), ranks=[0])[0]
+    optimizer = cf.optim.adamw(1e-3)
+    if not stage:  # with no clipping, data parallelism would split the update as stage 1 does
+        optimizer = cf.optim.chain(cf.optim.clip_by_global_norm(1.0), optimizer)
+    return step_programs({"dp": RANKS}, cf.train_step(loss, optimizer), *model(), ranks=[0])[0]
 
 
 def matmuls(program):

@@ -143,7 +143,9 @@ def _unscaled(job: Job, grads: tree.Tree, scale: Value, scaling: Scaling, mesh: 
     return filled(grads, [laid.get(x, x) for x in values_of(grads)]), fits
 
 
-def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequence[int] = ()) -> Function:
+def jit(
+    fn: Function, *, mesh: Mesh | None = None, compile: bool = False, donate_argnums: int | Sequence[int] = ()
+) -> Function:
     """`jit(fn, mesh=mesh)(*args)` is `fn(*args)`, computed on the mesh under `fn`'s transforms.
 
     >>> jit(lambda w, x: (x @ w).sum())(torch.ones(2, 2), torch.ones(2, 2))
@@ -151,10 +153,12 @@ def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequenc
 
     Arguments are left as they were, but for those in `donate_argnums`: a write to one reaches the caller's tensor,
     and the memory of placed ones is reused. A function that draws random numbers needs `seed=` in the call.
+
+    With `compile`, Inductor fuses the ops between collectives and matmuls at the first call, and caches them on disk.
     """
     donated = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)
     plain, transforms = opened("jit()", fn)
-    runner, make = Runner("jit()", mesh), functools.partial(forward_job, plain, transforms, donated)
+    runner, make = Runner("jit()", mesh, compile=compile), functools.partial(forward_job, plain, transforms, donated)
 
     @functools.wraps(plain, updated=())
     def compiled(*args: Any, seed: Seed = None, **kwargs: Any) -> Any:
@@ -168,9 +172,11 @@ def jit(fn: Function, *, mesh: Mesh | None = None, donate_argnums: int | Sequenc
     return compiled
 
 
-def _differentiated(name: str, fn: Function, mesh: Mesh | None, has_aux: bool, with_value: bool) -> Function:
+def _differentiated(
+    name: str, fn: Function, mesh: Mesh | None, has_aux: bool, compile: bool, with_value: bool
+) -> Function:
     plain, transforms = opened(name, fn)
-    runner = Runner(name, mesh)
+    runner = Runner(name, mesh, compile=compile)
     make = functools.partial(gradient_job, wrapped(plain, transforms), transforms, has_aux, with_value)
 
     @functools.wraps(plain, updated=())
@@ -181,19 +187,19 @@ def _differentiated(name: str, fn: Function, mesh: Mesh | None, has_aux: bool, w
     return compiled
 
 
-def value_and_grad(fn: Function, *, mesh: Mesh | None = None, has_aux: bool = False) -> Function:
+def value_and_grad(fn: Function, *, mesh: Mesh | None = None, has_aux: bool = False, compile: bool = False) -> Function:
     """Gives `(value, grads)`, or `((value, aux), grads)`: `fn`'s result, and its gradient by the first argument.
 
     >>> value_and_grad(lambda w, x: (w * x).sum())(torch.ones(2), torch.tensor([1.0, 2.0]))
     (tensor(3.), tensor([1., 2.]))
     """
-    return _differentiated("value_and_grad()", fn, mesh, has_aux, with_value=True)
+    return _differentiated("value_and_grad()", fn, mesh, has_aux, compile, with_value=True)
 
 
-def grad(fn: Function, *, mesh: Mesh | None = None, has_aux: bool = False) -> Function:
+def grad(fn: Function, *, mesh: Mesh | None = None, has_aux: bool = False, compile: bool = False) -> Function:
     """`torch.func.grad(fn)`, computed on the mesh under `fn`'s transforms. Gives `grads`, or `(grads, aux)`.
 
     >>> grad(lambda w, x: (w * x).sum())(torch.ones(2), torch.tensor([1.0, 2.0]))
     tensor([1., 2.])
     """
-    return _differentiated("grad()", fn, mesh, has_aux, with_value=False)
+    return _differentiated("grad()", fn, mesh, has_aux, compile, with_value=False)

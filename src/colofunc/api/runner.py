@@ -1,5 +1,6 @@
 """What all runners share: a cache of programs by the forms of their arguments, and running one."""
 
+import dataclasses
 import sys
 import traceback
 import warnings
@@ -35,16 +36,18 @@ def _warn(message: str) -> None:
 class Runner:
     """`name` is how errors call it. A runner of single ops is `casual`: it keeps many programs, and says little."""
 
-    def __init__(self, name: str, mesh: Mesh | None, casual: bool = False) -> None:
+    def __init__(self, name: str, mesh: Mesh | None, casual: bool = False, compile: bool = False) -> None:
         if mesh is not None and not isinstance(mesh, Mesh):
             raise Error(f"{name}: mesh= takes a Mesh, such as cf.Mesh(dp=2), not {mesh!r}.")
-        self.name, self.mesh, self._casual = name, mesh, casual
+        if not isinstance(compile, bool):
+            raise Error(f"{name}: compile= takes True or False, not {compile!r}.")
+        self.name, self.mesh, self._casual, self._inductor = name, mesh, casual, compile
         self._programs: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._traces = 0
         self._latest: dict[str, Any] = {}
 
     def __reduce__(self) -> Any:
-        return Runner, (self.name, self.mesh, self._casual)
+        return Runner, (self.name, self.mesh, self._casual, self._inductor)
 
     def mesh_for(self, call: Call) -> Mesh:
         """The runner's mesh, else that of the placed arguments, else one with every axis of size 1."""
@@ -73,6 +76,7 @@ class Runner:
             if mesh.device.type != "meta":
                 call.check_has_data(self.name)
             job = make(mesh)
+            job.planned = dataclasses.replace(job.planned, inductor=self._inductor)
             built = job.build(mesh.shape, rank_at(mesh.shape, place_on(mesh)), mesh.device)
         except Exception as error:
             if mesh.size > 1 and not self._casual:

@@ -14,6 +14,7 @@ from colofunc.api.jit import check_seed, loss_of
 from colofunc.api.job import Job
 from colofunc.api.placed import place_on
 from colofunc.api.runner import Runner
+from colofunc.api.sharing import Sharing
 from colofunc.api.state import TrainState, checked, first_state
 from colofunc.api.update import Param, append_update
 from colofunc.compiler import planning
@@ -31,7 +32,14 @@ class TrainStep:
     """What `train_step` returns."""
 
     def __init__(
-        self, fn: Function, optimizer: Any, mesh: Mesh | None, has_aux: bool, metrics: Function | None, donate: bool
+        self,
+        fn: Function,
+        optimizer: Any,
+        mesh: Mesh | None,
+        has_aux: bool,
+        metrics: Function | None,
+        compile: bool,
+        donate: bool,
     ) -> None:
         if not (callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None))):
             raise Error(
@@ -41,9 +49,11 @@ class TrainStep:
         self._scaling = scaling_of(self._transforms)
         self._optimizer = self._scaling.around(optimizer) if self._scaling else optimizer
         self._has_aux, self._metrics, self._donate = has_aux, metrics, donate
-        self._steps, self._updates = Runner("train_step()", mesh), Runner("apply_gradients()", mesh)
+        self._steps = Runner("train_step()", mesh, compile=compile)
+        self._updates = Runner("apply_gradients()", mesh, compile=compile)
         self._latest: tuple[Hashable, Traced] | None = None  # so that `init` and the first step share a trace
         self._trained: dict[tree.Structure, list[bool]] = {}  # which leaves `init` gave to the optimizer
+        self._sharing = Sharing(self._optimizer)
         self._batch_axes: dict[str, int] | None = None
         self._clock = terms.Clock()
 
@@ -99,7 +109,9 @@ class TrainStep:
             fn, objective = wrapped(self._fn, self._transforms), loss_of(self._has_aux)
             self._latest = key, trace(fn, args, {}, mesh, seeded=True, objective=objective, scaled=bool(self._scaling))
         traced = self._latest[1]
-        return traced, Job(planning.make_plan(traced, layouts, self._transforms, mesh.shape))
+        planned = planning.make_plan(traced, layouts, self._transforms, mesh.shape)
+        self._sharing.plan(args[0], traced, planned, mesh)
+        return traced, Job(planned)
 
     def _init_job(self, call: Call, builder: Traced | None, mesh: Mesh) -> Job:
         params, *others = call.abstract()[0]
@@ -112,6 +124,7 @@ class TrainStep:
         self._trained[tree.flatten(params)[1]], leaves = trained, job.planned.leaves
         batch = [leaf.axes or {} for leaf, argument in zip(leaves, traced.arguments) if argument.position == 1]
         self._batch_axes = next((axes for axes in batch if 0 in axes.values()), {})
+        self._sharing.apply(leaves[:count], mesh)
         first = first_state(self._optimizer, call, builder, leaves[:count], trained, mesh)
         terms.check_layouts(first.result.opt_state, {leaf.path: leaf.moments for leaf in leaves[:count]}, mesh.shape)
         if offload := job.planned.offload:  # the first step brings to the device what a budget leaves there
@@ -130,9 +143,12 @@ class TrainStep:
         inputs = dict(zip([*own, state.seed, state.step, *scale], problem.graph.inputs))
         problem.graph.inputs = [inputs.get(value, value) for value in values_of(args)]
         problem.fixed |= {inputs.get(x, x): layouts[x] or REPLICATED for x in values_of(state.opt_state)}
+        arguments = traced.arguments[: len(values_of(state.params))]
+        self._sharing.apply(
+            job.planned.leaves[: len(arguments)], mesh, [(x, layouts[x]) for x in values_of(state.opt_state)]
+        )
         state = filled(state, problem.graph.inputs)
 
-        arguments = traced.arguments[: len(values_of(state.params))]
         trained = self._trained.setdefault(tree.flatten(state.params)[1], [bool(x.gradient) for x in arguments])
         if late := [argument.path for argument, was in zip(arguments, trained) if argument.gradient and not was]:
             raise Error(
@@ -164,6 +180,10 @@ class TrainStep:
         job = Job(planning.unscheduled(Graph(values_of(args)), mesh.shape, fixed))
         leaves = [Leaf(path, value, fixed[value]) for path, value in _by_path(state.params)]
         planning.lay_out(plan := Plan(Graph(), mesh.shape, leaves, [], []), self._transforms)
+        for leaf in leaves:
+            owners = {axis: placement for axis, placement in fixed[leaf.value].items if isinstance(placement, Owned)}
+            leaf.moments = Layout.of({**dict(leaf.moments.items), **owners})
+        self._sharing.apply(leaves, mesh, [(x, fixed[x]) for x in values_of(state.opt_state)])
         job.offload(plan.offload, [], [])
         floating = [leaf.value.dtype.is_floating_point for leaf in leaves]
         trained, given = self._trained.get(tree.flatten(state.params)[1], floating), dict(_by_path(grads))
@@ -173,8 +193,7 @@ class TrainStep:
             stored, grad = fixed[leaf.value], given.pop(leaf.path, None)
             if grad.shape != leaf.value.shape if grad else on:
                 odd.append(f"{leaf.path}  {leaf.value} has the gradient {grad}")
-            owners = {axis: placement for axis, placement in stored.items if isinstance(placement, Owned)}
-            params.append(Param(leaf.value, stored, Layout.of({**dict(leaf.moments.items), **owners}), on, grad))
+            params.append(Param(leaf.value, stored, leaf.moments, on, grad))
         if odd := odd + [f"{path}  is not among the params" for path in given]:
             raise Error(f"apply_gradients(): the gradients do not fit state.params:{listing(odd)}".rstrip())
         job.result = self._update(job, state, _with_axes(params, state, started, mesh), call, mesh, None)[0]
@@ -211,6 +230,7 @@ def train_step(
     mesh: Mesh | None = None,
     has_aux: bool = False,
     metrics: Callable[[Tree, Tree, Tree], dict[str, Any]] | None = None,
+    compile: bool = False,
     donate: bool = True,
 ) -> TrainStep:
     """One step of `optimizer` on the gradient of `fn(params, batch, *rest)`, on the mesh.
@@ -222,6 +242,6 @@ def train_step(
     (tensor(2.), tensor(1.), tensor(1))
 
     The metrics hold "loss", "aux" if `has_aux`, and the dict that `metrics(grads, updates, params)` returns.
-    A step reuses the memory of the state that it is given, unless `donate` is False.
+    A step reuses the memory of the state that it is given, unless `donate` is False. `compile` is as for `jit`.
     """
-    return TrainStep(fn, optimizer, mesh, has_aux, metrics, donate)
+    return TrainStep(fn, optimizer, mesh, has_aux, metrics, compile, donate)

@@ -17,6 +17,7 @@ from colofunc.compiler.overlap import bucket_bytes, overlap
 from colofunc.compiler.planning import Planned
 from colofunc.compiler.products import choose_products
 from colofunc.compiler.recompute import recompute
+from colofunc.compiler.regions import fuse_regions
 from colofunc.compiler.residency import Residency
 from colofunc.compiler.traffic import participants
 from colofunc.compiler.unroll import unroll
@@ -71,6 +72,9 @@ def build(
     given = [lowering.given(value) for value in graph.inputs]
     taken = {register for value in donated if (register := lowering.given(inputs[value]))}
     saved = {x: node.args[1] for node in graph.nodes if node.op is ops.STOW for x in lowering.made[node.outputs[0]]}
+    if planned.inductor:
+        gradients = [x for value in _gradients(graph) for x in lowering.made[value]] if planned.offload else []
+        tasks = fuse_regions(tasks, [*results, *saved, *gradients])
     if saved or planned.offload:
         position = {value: index for index, value in enumerate(source.outputs)}
         pairs = [(old and lowering.given(inputs[old]), results[position[new]] if new else None) for old, new in state]
@@ -143,7 +147,7 @@ def _digest(graph: Graph, planned: Planned, mesh: dict[str, int]) -> str:
     def name(value: Value) -> str:
         return names.setdefault(value, f"%{len(names)}")
 
-    lines = [str(mesh), repr((planned.schedule, planned.costs, sorted(planned.gathered_once)))]
+    lines = [str(mesh), repr((planned.schedule, planned.costs, sorted(planned.gathered_once), planned.inductor))]
     lines += [f"{name(value)} {value} {value.layout}" for value in (*graph.inputs, *graph.constants)]
     for node in graph.nodes:
         arguments = replace_values((node.args, tuple(node.kwargs.items())), name)

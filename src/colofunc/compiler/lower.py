@@ -11,6 +11,7 @@ from colofunc.compiler import traffic
 from colofunc.compiler.chunked import LINEAR_LOSS, Chunked
 from colofunc.compiler.emitter import Emitter
 from colofunc.compiler.kernels import kernels_of
+from colofunc.compiler.regions import is_fusible
 from colofunc.compiler.ring import Ring, ring_axis
 from colofunc.compiler.task import Pace, Task
 from colofunc.core.layout import At, Cut, Partial, Shape, holders
@@ -128,6 +129,7 @@ class Lowering(Emitter):
         renames = move_of(node) in ("slice", "spread") or viewed(node.outputs[0]) is not node.outputs[0]
         for task in self.tasks[start:]:
             task.pace, task.instruction.source, task.light, task.renames = pace, source, light, renames
+            task.fusible = is_fusible(node)
             task.anywhere = light and task.instruction.call is not _neutrals
         self.runs.append(Lowered(node, at, self.action, self.tasks[start:]))
         for value, register in zip(node.outputs, results):

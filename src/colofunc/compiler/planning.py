@@ -31,6 +31,7 @@ class Planned:
     offload: Offload | None = None
     params: Sequence[Value] = ()  # among the graph's inputs
     batch: frozenset[Value] = frozenset()  # likewise
+    inductor: bool = False  # whether light ops are compiled together
 
 
 def space_of(sizes: dict[str, int], plan: Plan | None = None) -> Space:

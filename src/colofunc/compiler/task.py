@@ -24,6 +24,7 @@ class Task:
     view: Literal["plain", "overlapping"] | None = None  # whether the result is a view of the first argument
     light: bool = False  # whether it is a light part of the update,
     anywhere: bool = False  # and the host can run it as well
+    fusible: bool = False  # whether `compile=True` may join it with its neighbours
     renames: bool = False  # whether it is a view on the ranks that have anything to view
     in_place: Callable[..., Any] | None = None  # the same call, writing its result over the first argument
     overwrites: list[tuple[Register, Register]] = field(default_factory=list)  # arguments, and what each becomes

@@ -253,3 +253,26 @@ def revived(tensor: torch.Tensor) -> torch.Tensor:
 
 
 scaled_mm: Any = torch._scaled_mm
+
+
+def through_inductor(fn: Callable[..., Any], tensors: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    """`fn` compiled for tensors of these shapes and strides, with no autograd. It may be called below autograd."""
+    from torch import _inductor
+    from torch._dynamo.convert_frame import compile_lock
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    keys = torch._C.DispatchKeySet
+    skipped = keys(torch._C.DispatchKey.ADInplaceOrView)
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
+        skipped |= keys(getattr(torch._C.DispatchKey, name))
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with (
+        compile_lock,
+        _disable_current_modes(),
+        torch._C._ForceDispatchKeyGuard(included, excluded - skipped),
+        torch.no_grad(),
+        _inductor.config.patch(options),
+    ):
+        stand_ins = [x.detach() for x in tensors]
+        graph = make_fx(fn, tracing_mode="fake")(*stand_ins)
+        return _inductor.standalone_compile(graph, stand_ins, dynamic_shapes="from_example_inputs")

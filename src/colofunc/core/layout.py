@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 Sizes = Mapping[str, int]
 At = Mapping[str, int]  # a rank's index on each axis
 
+_UNEVEN = 1.03  # the most that a rank's share may exceed the mean for an earlier, more contiguous dim to be chosen
+
 
 class Split(NamedTuple):
     """One factor of a dim is divided among the ranks: seen as `[outer, size, inner]`, the dim is cut along `size`.
@@ -171,6 +173,12 @@ class Layout:
         if length % count == 0:
             length, inner = count, length // count
         return self.set(axis, Split(dim, length, inner)) if length > 1 else self
+
+    def shared_out(self, shape: Shape, axis: str, sizes: Sizes) -> "Layout":
+        """Divided over `axis` on the first dim that gives about equal pieces, else on the one that comes closest."""
+        options = [self.divided(shape, dim, axis, sizes) for dim in range(len(shape))]
+        even = math.prod(self.local_shape(shape, sizes, {})) / sizes[axis] * _UNEVEN
+        return min(options, key=lambda option: max(even, math.prod(option.local_shape(shape, sizes, {}))), default=self)
 
     def holds(self, at: At) -> bool:
         """Whether the rank holds anything of the value."""

@@ -1,18 +1,14 @@
 """`zero`: the state of data parallelism, stored once and not on every rank."""
 
-import math
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from colofunc.api.function import Function, apply
 from colofunc.core.errors import Error
-from colofunc.core.layout import Layout, Shape, Sizes
 from colofunc.core.mesh import check_axis
 from colofunc.core.stores import bytes_in, store_for
 from colofunc.graph.transform import Offload, Plan, Transform
-
-_UNEVEN = 1.03  # the most that a rank's share may exceed the mean for an earlier, more contiguous dim to be chosen
 
 
 @dataclass(frozen=True)
@@ -46,16 +42,8 @@ class Zero(Transform):
             leaf.used = leaf.used.without(self.axis)
             for name, stage in (("moments", 1), ("gradient", 2), ("stored", 3)):
                 layout = getattr(leaf, name).without(self.axis)
-                setattr(
-                    leaf, name, self._split(layout, leaf.value.shape, plan.sizes) if self.stage >= stage else layout
-                )
-
-    def _split(self, layout: Layout, shape: Shape, sizes: Sizes) -> Layout:
-        options = [layout.divided(shape, dim, self.axis, sizes) for dim in range(len(shape))]
-        even = math.prod(layout.local_shape(shape, sizes, {})) / sizes[self.axis] * _UNEVEN
-        return min(
-            options, key=lambda option: max(even, math.prod(option.local_shape(shape, sizes, {}))), default=layout
-        )
+                split = layout.shared_out(leaf.value.shape, self.axis, plan.sizes)
+                setattr(leaf, name, split if self.stage >= stage else layout)
 
 
 def zero(
