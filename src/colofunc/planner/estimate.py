@@ -157,6 +157,21 @@ class Estimate:
             gradients = numpy.maximum(gradients - activations, 0)
         return {**self.kept, "gradients": gradients, "buffers": self.buffers, "activations": activations}
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether recomputation is worth trying. What a W action reads is kept in any case."""
+        return "W" not in self._kinds
+
+    def loads(self, limits: Any, recomputing: bool) -> tuple[Any, Any]:
+        """For other cuts: the bytes that each layer would add to each stage, and the room that each stage has."""
+        table, ranks, chunks = self._table, self._ranks, len(self.starts) // self.plan.pp
+        lasting = (sum(self.kept.values()) + self.gradients).sum() / max((self._trained + table["frozen"]).sum(), 1)
+        held = self._order.peaks(*numpy.ones((2, len(ranks))))[ranks] / chunks
+        each = numpy.ceil(self._rows) * table["output" if recomputing else "saved"]
+        loads = lasting * (self._trained + table["frozen"]) + held[:, None] * each
+        working = numpy.ceil(self._rows) * self._largest(table["working"] + recomputing * table["saved"])
+        return loads, ((limits - self.buffers - working) / chunks)[ranks]
+
     # Time
 
     def _traffic(self, ranks: Any, size: Any, share: float) -> Any:
@@ -174,13 +189,8 @@ class Estimate:
     def _passes(self) -> Any:
         """Each layer's, on its own rank."""
         ranks, found = self._ranks[self._stage_of], numpy.zeros((2, len(self._table)))
-        alike: dict[Any, list[int]] = {}
-        for rank, devices in enumerate(self._grid.devices):
-            alike.setdefault((devices, *self._grid.tp[:, rank]), []).append(rank)
-        for group in alike.values():
-            numpy.copyto(
-                found, layer_times(self._table, self._grid, group[0], self._rows), where=numpy.isin(ranks, group)
-            )
+        for first, alike in self._grid.kinds.items():
+            numpy.copyto(found, layer_times(self._table, self._grid, first, self._rows), where=numpy.isin(ranks, alike))
         return found
 
     def _actions(self, budget: int | None) -> Actions:

@@ -21,6 +21,10 @@ class Grid:
         self.overlaps = all(device.overlaps for own in self.devices for device in own)
         # The alphas and betas of an all-reduce on each axis. A gather or a reduce-scatter has half the beta.
         self.dp, self.tp = (self._along(groups_along({"pp": pp, "dp": dp, "tp": tp}, [x]), pp) for x in ("dp", "tp"))
+        self.kinds: dict[int, list[int]] = {}  # the ranks on which a layer takes the same time, under the first of them
+        keys = list(zip(self.devices, *self.tp))
+        for rank, key in enumerate(keys):
+            self.kinds.setdefault(keys.index(key), []).append(rank)
 
     def _along(self, groups: list[Group], pp: int) -> numpy.ndarray:
         count = len(groups) // pp
