@@ -75,7 +75,9 @@ class Device:
         known = (self.flops[each] for each in (name, *wider.get(name, ())) if each in self.flops)
         return next(known, None) or min(self.flops.values())
 
-    def time(self, *, flops: float = 0, bytes: float = 0, dtype: torch.dtype | str = "float32", ops: int = 1) -> float:
+    def time(
+        self, *, flops: float = 0, bytes: float = 0, dtype: torch.dtype | str = "float32", ops: float = 1
+    ) -> float:
         """Of `ops` ops that together do this much arithmetic in matmuls, and read and write this many bytes."""
         arithmetic = flops and flops / (self.peak(dtype) * self.efficiency)
         return ops * self.overhead + arithmetic + bytes / self.bandwidth
@@ -110,9 +112,11 @@ class Host:
     between: Link  # of the whole host, to other hosts: its devices share it
     offload: Link = Link(2e-5, 1 / 20e9)  # of each device, to the host's memory
     disk: Link = Link(1e-4, 1 / 3e9)  # of the whole host
+    processor: Device = Device("host", {"float32": 5e11}, 2e10, 2**37)  # a GPU rank's share, for offloaded updates
 
     def __post_init__(self) -> None:
-        _check_type(self, "device", self.device, Device)
+        for name in ("device", "processor"):
+            _check_type(self, name, getattr(self, name), Device)
         check_count("Host()", "count", self.count)
         for name in ("within", "between", "offload", "disk"):
             _check_type(self, name, getattr(self, name), Link)

@@ -22,14 +22,17 @@ def collective_link(cluster: Cluster, kind: Kind, group: Sequence[int], among: I
     the other devices of the hosts are as busy as the group's own.
     """
     cluster.host(max(group))
-    count, here = len(group), Counter(cluster.homes[rank] for rank in group)
-    if count == 1:
-        return Link(0, 0)
-    crossing: Counter[int] = Counter()
-    for other in among or ():
-        homes = {cluster.homes[rank] for rank in other}
-        crossing.update(homes if len(homes) > 1 else ())
+    return _link(cluster, kind, group, None if among is None else _crossing(cluster, among))
 
+
+def _crossing(cluster: Cluster, groups: Iterable[Group]) -> Counter[int]:
+    """For each host, the number of groups that leave it."""
+    spans = ({cluster.homes[rank] for rank in group} for group in groups)
+    return Counter(home for homes in spans if len(homes) > 1 for home in homes)
+
+
+def _link(cluster: Cluster, kind: Kind, group: Sequence[int], crossing: Counter[int] | None) -> Link:
+    count, here = len(group), Counter(cluster.homes[rank] for rank in group)
     alpha, beta, share = 0.0, 0.0, sent_share(kind, count)
     for home, own in here.items():
         host = cluster.hosts[home]
@@ -38,7 +41,7 @@ def collective_link(cluster: Cluster, kind: Kind, group: Sequence[int], among: I
             alpha, beta = max(alpha, host.within.alpha), max(beta, host.within.beta * inside)
         if own < count:  # a ring leaves a host once, but in an all-to-all each rank's pieces do
             leaving = own * (count - own) / count if kind == "all_to_all" else share
-            users = host.count / own if among is None else max(crossing[home], 1)
+            users = host.count / own if crossing is None else max(crossing[home], 1)
             alpha, beta = max(alpha, host.between.alpha), max(beta, host.between.beta * leaving * users)
     return Link(alpha, beta)
 
@@ -74,11 +77,13 @@ def axis_link(cluster: Cluster, kind: Kind, sizes: Mapping[str, int], axes: Sequ
 
 @functools.lru_cache(4096)
 def _axis_link(cluster: Cluster, kind: Kind, sizes: tuple[tuple[str, int], ...], axes: tuple[str, ...]) -> Link:
-    groups = groups_along(dict(sizes), axes)
-    cluster.host(groups[-1][-1])
+    return slowest_link(cluster, kind, groups_along(dict(sizes), axes))
+
+
+def slowest_link(cluster: Cluster, kind: Kind, groups: Sequence[Group]) -> Link:
+    """The worst `collective_link` among groups that run at once."""
+    cluster.host(max(map(max, groups)))
+    crossing = _crossing(cluster, groups)
     by_homes = {tuple(cluster.homes[rank] for rank in group): group for group in groups}
-    links = [
-        collective_link(cluster, kind, group, groups if len(set(homes)) > 1 else ())
-        for homes, group in by_homes.items()
-    ]
+    links = [_link(cluster, kind, group, crossing) for group in by_homes.values()]
     return Link(max(link.alpha for link in links), max(link.beta for link in links))

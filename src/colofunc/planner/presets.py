@@ -1,6 +1,7 @@
 """Common GPUs and links. Peaks are their vendors' dense figures. The shares of them that are reached are assumed."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -81,6 +82,15 @@ def named(caller: str, name: Any, presets: Mapping[str, Preset]) -> Preset:
     if not isinstance(name, str) or name.lower() not in presets:
         raise Error(f"{caller}: {name!r:.60} is no preset. Choose from {', '.join(presets)}.")
     return presets[name.lower()]
+
+
+def preset_of(product: str) -> str | None:
+    """
+    >>> preset_of("NVIDIA A100-SXM4-40GB"), preset_of("NVIDIA H100 80GB HBM3"), preset_of("GeForce GTX 1080")
+    ('a100-40gb', 'h100', None)
+    """
+    words = set(re.split(r"\W+", product.lower()))
+    return next((name for name in DEVICES if words.issuperset(name.split("-"))), None)
 
 
 def cluster(

@@ -1,0 +1,125 @@
+"""One rank's program, traced back to the model: the work of each instruction, and the memory held during it."""
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy
+
+from colofunc.api.call import values_of
+from colofunc.compiler.build import Built
+from colofunc.compiler.lower import Lowered
+from colofunc.core.program import Register, Start, registers
+from colofunc.graph.cost import flops
+from colofunc.graph.ir import Node, Value
+from colofunc.planner.anatomy import KINDS, Anatomy
+from colofunc.planner.blueprint import Blueprint
+from colofunc.planner.dry import DryRun
+from colofunc.planner.hardware import Device, Host
+from colofunc.planner.work import Work, work_of
+
+
+class Held(NamedTuple):
+    """Bytes during each instruction, and after the last."""
+
+    device: numpy.ndarray  # with a row for each of KINDS
+    host: numpy.ndarray
+    disk: numpy.ndarray
+
+
+class Ledger:
+    def __init__(self, plan: Blueprint, built: Built, anatomy: Anatomy, rank: int) -> None:
+        self.rank, self.program, self.anatomy = rank, built.program, anatomy
+        self.dry = DryRun(built.program, gpu=plan.device.type != "cpu")
+        self._plan, self._built = plan, built
+        self._runs = {register: run for run in built.runs for task in run.tasks for register in task.writes}
+        self.runs: list[Lowered | None] = []  # for each instruction
+        for each in self.program.instructions:  # what later passes add, such as a copy, goes with what it reads
+            results = registers(each.results)
+            ends = registers(self.dry.waits[results[0]].results) if isinstance(each.call, Start) else results
+            run = self._first_run(ends) or self._first_run(registers(each.args))
+            self.runs.append(run)
+            self._runs.update((register, run) for register in results if run and register not in self._runs)
+
+    def _first_run(self, among: list[Register]) -> Lowered | None:
+        return next(filter(None, map(self._runs.get, among)), None)
+
+    def run_of(self, register: Register) -> Lowered | None:
+        return self._runs.get(register)
+
+    @functools.cached_property
+    def heavy(self) -> dict[int, list[tuple[Node, Work]]]:
+        """By instruction, the heavy nodes that it runs. One that a pass has fused away runs where its reader does."""
+        instructions, sizes = self.program.instructions, self._plan.job.planned.problem.space.sizes
+        makers = {register: index for index, each in enumerate(instructions) for register in registers(each.results)}
+        counted = {node for node in self._built.graph.nodes if flops(node)}
+        found: dict[int, list[tuple[Node, Work]]] = defaultdict(list)
+        fused: dict[Value, list[tuple[Node, Work]]] = {}
+        for node, at, _, tasks in self._built.runs:
+            works = [work for value in node.inputs for work in fused.pop(value, ())] if fused else []
+            works += [(node, work_of(node, sizes, at))] if node in counted else []
+            if works:
+                places = sorted({makers[x] for task in tasks for x in task.writes if x in makers})
+                if not places:
+                    fused[node.outputs[0]] = works
+                for index in places:  # ring attention has several, each on one rank's keys
+                    found[index] += works if len(places) == 1 or self.dry.effects[index].heavy else []
+        return found
+
+    def seconds(self, host: Host) -> list[float]:
+        """Of each instruction, apart from any wait."""
+        found = []
+        for index, (each, effect) in enumerate(zip(self.program.instructions, self.dry.effects)):
+            device: Device = host.device
+            if device.overlaps and effect.kernels and any(x.place for x in registers(each.results)):
+                device = host.processor
+            # A view costs a GPU nothing, since the host runs ahead of it.
+            time = device.time(bytes=effect.touched, ops=effect.kernels + effect.views * (not device.overlaps))
+            works = self.heavy.get(index, ())
+            found.append(time + sum(work._replace(bytes=0, ops=0).time(device) for _, work in works))
+        return found
+
+    @functools.cached_property
+    def _kinds(self) -> dict[Register, str]:
+        """Of the inputs and outputs whose kind is settled."""
+        program, job, kinds = self.program, self._plan.job, self.anatomy.kinds
+        found = {x: kinds[value] for x, value in zip(program.inputs, self._built.graph.inputs) if x}
+        if self._plan.moments is not None:
+            outputs, state = dict(zip(job.planned.problem.graph.outputs, program.outputs)), job.result[0]
+            for kind, values in (("parameters", state.params), ("optimizer", state.opt_state)):
+                found |= {x: kind for value in values_of(values) if (x := outputs[value])}
+        return found | dict.fromkeys(program.constants, "inputs")
+
+    def _kind(self, sharing: list[Register]) -> str:
+        if settled := self._kinds.get(sharing[0]) or self._kinds.get(sharing[-1]):
+            return settled
+        if sharing[0].dtype is None:
+            return "temporary"
+        if run := self._runs.get(sharing[0]):
+            return self.anatomy.kinds[run.node.outputs[0]]
+        return "weight copies"  # fetched from where the state is offloaded
+
+    @functools.cached_property
+    def held(self) -> Held:
+        count, rows = len(self.program.instructions) + 1, {kind: row for row, kind in enumerate(KINDS)}
+        changes = [[0] * (count + 1) for _ in range(len(KINDS) + 2)]
+        for buffer in self.dry.buffers:
+            place = buffer.registers[0].place
+            row = changes[len(KINDS) + place.disk if place else rows[self._kind(buffer.registers)]]
+            row[buffer.since] += buffer.bytes
+            row[buffer.until + 1] -= buffer.bytes
+        totals = numpy.array(changes, numpy.int64).cumsum(1)[:, :count]
+        for index, (each, effect) in enumerate(zip(self.program.instructions, self.dry.effects)):
+            if effect.scratch:
+                away = any(x.place for x in registers(each.results))
+                totals[len(KINDS) if away else rows["temporary"], index] += effect.scratch
+        return Held(totals[:-2], totals[-2], totals[-1])
+
+    @property
+    def peak(self) -> int:
+        return int(self.held.device.sum(0).max())
+
+    @property
+    def at_peak(self) -> dict[str, int]:
+        """By kind."""
+        return dict(zip(KINDS, self.held.device[:, self.held.device.sum(0).argmax()].tolist()))
