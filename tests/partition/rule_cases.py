@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from colofunc import nn
 from colofunc.graph import adamw, ops, scaled, trace
 from colofunc.inference import attention as paged
 from colofunc.optim import finite, orthogonal
@@ -254,6 +255,10 @@ CASES = {
     "grouped attention": (
         lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True),
         *((1, 4, 3, 2), (1, 2, 3, 2)),
+    ),
+    "sparse attention": (
+        lambda q, k: nn.sparse_attention(q, k, k, nn.patterns.Fixed(block=1, window_blocks=3, layouts=3), causal=True),
+        *((2, 4, 5, 2), (2, 2, 5, 2)),
     ),
     "attention with one key head": (
         lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True),

@@ -16,9 +16,9 @@ from colofunc.compiler.saved import activations
 from colofunc.core import compat
 from colofunc.core.program import Register
 from colofunc.graph import ops
-from colofunc.graph.attention import ATTENTION
 from colofunc.graph.cost import PER_BYTE_SENT, cost, flops
 from colofunc.graph.ir import Graph, Node, Primitive, Scope, Value, name_of, viewed
+from colofunc.graph.sparse_attention import ANY_ATTENTION
 from colofunc.partition.route import LOCAL, move_of
 
 _MOST_LINKS = 100  # the search is cubic in them
@@ -171,7 +171,7 @@ def _bases(graph: Graph) -> dict[Value, Value]:
     with compat.outside_trace():
         for node in graph.nodes:
             out = node.outputs[0]
-            if node.op is ATTENTION:  # its kernels put positions before heads
+            if node.op in ANY_ATTENTION:  # its kernels put positions before heads
                 strided[out] = torch.empty_permuted(out.shape, (0, 2, 1, 3), device="meta")
             if viewed(out) is out:
                 continue

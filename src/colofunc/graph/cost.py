@@ -27,6 +27,10 @@ def flops(node: Node) -> int:
         return 2 * positions.numel * math.prod(node.inputs[1].shape[1:])
     if name == "colofunc::attention":
         return 4 * out.numel * node.inputs[1].shape[2]
+    if name in ("colofunc::sparse_attention", "colofunc::sparse_attention_backward"):
+        q, causal = node.args[-6], node.args[-2]
+        seen = q.shape[2] * node.kwargs["pattern"].density(q.shape[2], causal=causal)
+        return round((10 if name.endswith("backward") else 4) * q.numel * seen)
     return 0
 
 

@@ -4,10 +4,12 @@ Weights have torch's shapes, so a linear's is `[outputs, inputs]`. Initialisers 
 which `step.init` keys by its seed.
 """
 
+from colofunc.nn import patterns
 from colofunc.nn.experts import init_moe, moe
 from colofunc.nn.initializers import normal, truncated_normal
 from colofunc.nn.layers import init_linear, init_mlp, init_norm, layer_norm, linear, mlp, rms_norm
 from colofunc.nn.self_attention import attention, init_attention, rope
+from colofunc.nn.sparse import sparse_attention
 
 __all__ = [
     "attention",
@@ -21,7 +23,9 @@ __all__ = [
     "mlp",
     "moe",
     "normal",
+    "patterns",
     "rms_norm",
     "rope",
+    "sparse_attention",
     "truncated_normal",
 ]

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from colofunc.core.errors import Error, check_count, describe
 from colofunc.nn.layers import Params, init_linear, linear
+from colofunc.nn.patterns import Pattern
+from colofunc.nn.sparse import sparse_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -85,6 +87,7 @@ def attention(
     mask: Tensor | None = None,
     rotate: Callable[[Tensor], Tensor] | None = None,
     dropout: float = 0.0,
+    pattern: Pattern | None = None,
     attend: Attend | None = None,
 ) -> Tensor:
     """Self-attention over `x: [batch, length, width]`.
@@ -94,8 +97,8 @@ def attention(
     torch.Size([2, 5, 16])
 
     `mask: [batch, length]` is zero at padding, to which nothing attends. `rotate` is applied to queries and keys, as
-    `[batch, heads, length, head width]`. `dropout` drops attention weights. `attend(q, k, v)`, if given, decides in the
-    place of `causal` what each query sees, as a cache of keys does.
+    `[batch, heads, length, head width]`. `dropout` drops attention weights. A `pattern` makes it `sparse_attention`.
+    `attend(q, k, v)`, if given, decides in the place of `causal` what each query sees, as a cache of keys does.
     """
     if x.dim() != 3 or (mask is not None and mask.shape != x.shape[:2]):
         raise Error(
@@ -109,9 +112,12 @@ def attention(
     if rotate is not None:
         q, k = rotate(q), rotate(k)
     if attend is not None:
-        if mask is not None or dropout:
-            raise Error("attention(): attend= takes no mask or dropout. Leave them out, or apply them inside it.")
+        if mask is not None or dropout or pattern is not None:
+            raise Error("attention(): attend= takes no mask, dropout or pattern. Leave them out, or apply them in it.")
         return linear(params["out"], attend(q, k, v).transpose(1, 2).flatten(2))
+    if pattern is not None:
+        y = sparse_attention(q, k, v, pattern, causal=causal, mask=mask, dropout=dropout)
+        return linear(params["out"], y.transpose(1, 2).flatten(2))
     seen = None if mask is None else mask.bool()[:, None, None, :]
     if causal and seen is not None:  # torch takes a mask or is_causal, not both
         seen, causal = seen & torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril(), False

@@ -110,7 +110,7 @@ class Propagation:
         self._late.update(dict.fromkeys(node.outputs, self._waits(inputs, layouts)))
         if not self._fed.isdisjoint(inputs):
             self._fed.update(node.outputs)
-        if self.problem.attention == "ulysses":
+        if self.problem.attention == "ulysses" or attention.has_no_ring(node):
             self._trade_back(have)
 
     def _waits(self, inputs: list[Value], layouts: list[Layout]) -> set[str]:
@@ -250,10 +250,12 @@ class Propagation:
         """Attention on a split sequence."""
         if axis in self.space.time or not attention.splits_sequence(node, [layout[axis] for layout in have]):
             return None
-        if self.problem.attention != "ulysses":
+        if self.problem.attention != "ulysses" and not attention.has_no_ring(node):
             ringed = any(layout.splits(2) for layout in layouts)
             return None if ringed else attention.as_ring(node, axis, self.space.sizes)
         if (placements := attention.by_heads(node, rule, axis, have, self.space.sizes)) is None:
+            if self.problem.attention != "ulysses":
+                return None
             raise Error(
                 f"shard(): the attention at {node.origin.source} has no heads left to split over {axis!r}. Use 'ring'."
             )

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from colofunc.core.layout import REPLICATED, Placement, Split
-from colofunc.graph.attention import ATTENTION
 from colofunc.graph.ir import Value
+from colofunc.graph.sparse_attention import ANY_ATTENTION
 from colofunc.planner.tensor.line import Line
 from colofunc.planner.tensor.repeats import Repeats, Site
 
@@ -53,7 +53,7 @@ def _plain(value: Value, line: Line) -> Iterator[Split]:
 def _within_groups(repeats: Repeats, line: Line) -> Iterator[tuple[Value, Split]]:
     """If the ranks do not divide the key heads, each can take some of the queries of every key head."""
     for site in repeats.distinct:
-        if site.node.op is ATTENTION:
+        if site.node.op in ANY_ATTENTION:
             q, k = site.node.inputs[:2]
             group = q.shape[1] // k.shape[1]
             if k.shape[1] % line.size and group % line.size == 0:

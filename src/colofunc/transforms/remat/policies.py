@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from colofunc.core.errors import Error
-from colofunc.graph.attention import ATTENTION
 from colofunc.graph.cost import flops
 from colofunc.graph.ir import Keeps, Node, name_of, viewed
+from colofunc.graph.sparse_attention import ANY_ATTENTION
 
 _SOFTMAXES = ("_softmax", "_safe_softmax", "amax")
 
@@ -41,7 +41,7 @@ def _all_but_attention(nodes: Sequence[Node]) -> Iterable[Node]:
             family.update([node, *(source for source in sources if source and not flops(source))])
     families = {id(family): family for family in scores.values()}.values()
     written = {node for family in families if any(name_of(x.op) in _SOFTMAXES for x in family) for node in family}
-    return (node for node in nodes if node.op is not ATTENTION and node not in written)
+    return (node for node in nodes if node.op not in ANY_ATTENTION and node not in written)
 
 
 @dataclass(frozen=True)
