@@ -60,9 +60,12 @@ def write_paged(
     """
     if keys.is_meta:
         return
-    real = (slots >= 0).nonzero()[:, 0]
-    for cache, x in ((keys, _turned(k, cos, sin)), (values, v)):
-        cache.view(-1, *cache.shape[2:]).index_copy_(0, slots[real].long(), x[real].to(cache.dtype))
+    k, real, size = _turned(k, cos, sin), slots >= 0, keys.shape[1]
+    if not real.all():
+        k, v, slots = k[real], v[real], slots[real]
+    places = slots // size, slots % size
+    keys.index_put_(places, k.to(keys.dtype))
+    values.index_put_(places, v.to(values.dtype))
 
 
 @kernel("paged", lambda run, make: _example(write_paged.torch, run, make), _fits)
@@ -93,14 +96,21 @@ def paged_attention(
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     if q.is_meta:
         return out
-    q, size, bounds = _turned(q, cos, sin), keys.shape[1], starts.tolist()
-    for table, start, stop, length in zip(tables, bounds, bounds[1:], lengths.tolist()):
-        if start == stop:
+    q, (_, size, key_heads, width), bounds = _turned(q, cos, sin), keys.shape, starts.tolist()
+    # One sequence at a time: its copy is read while the CPU's cache has it, and no neighbour changes its rounding.
+    for row, (start, stop, length) in enumerate(zip(bounds, bounds[1:], lengths.tolist())):
+        if not (count := stop - start):
             continue
-        k, v = (x.index_select(0, table[: -(-length // size)]).flatten(0, 1)[:length] for x in (keys, values))
-        seen = torch.ones(stop - start, length, dtype=torch.bool, device=q.device).tril(length - stop + start)
-        operands = (x.transpose(0, 1)[None] for x in (q[start:stop], k, v))
-        out[start:stop] = F.scaled_dot_product_attention(*operands, seen, scale=scale, enable_gqa=True)[0].transpose(
-            0, 1
+        blocks = tables[row, : -(-length // size)]
+        k, v = (
+            x.index_select(0, blocks).view(1, -1, key_heads, width)[:, :length].transpose(1, 2) for x in (keys, values)
         )
+        if count == 1:  # a group's heads stand for queries, so each key is read once
+            found = F.scaled_dot_product_attention(q[start].reshape(1, key_heads, -1, width), k, v, scale=scale)
+            out[start] = found.reshape(-1, width)
+            continue
+        seen = None if count == length else q.new_ones(count, length, dtype=torch.bool).tril_(length - count)
+        own = q[None, start:stop].transpose(1, 2)
+        found = F.scaled_dot_product_attention(own, k, v, seen, is_causal=seen is None, scale=scale, enable_gqa=True)
+        out[start:stop] = found[0].transpose(0, 1)
     return out
