@@ -18,8 +18,8 @@ def _places(indices: Tensor, count: int, width: int) -> Tensor:
     return indices.where((indices >= 0) & (indices < count), count).long()[..., None].expand(*indices.shape, width)
 
 
-def _all_filled(*args: Any) -> bool:
-    return all(x.numel() if isinstance(x, Tensor) else x for x in args)
+def _all_filled(*args: Any, **named: Any) -> bool:
+    return all(x.numel() if isinstance(x, Tensor) else x for x in (*args, *named.values()))
 
 
 def _indices(make: Maker, *shape: int) -> Tensor:
