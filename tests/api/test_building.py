@@ -66,7 +66,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_rank_holds_its_share_and_the_making_of_one_leaf(name, monkeypatch):
-    monkeypatch.setattr("colofunc.graph.random._CPU_BLOCK", 1 << 12)
+    monkeypatch.setattr("colofunc_kernels.hashing._CPU_BLOCK", 1 << 12)
 
     def work(mesh):
         step = cf.train_step(stack(chain, cf.zero(), cf.pipeline(microbatches=2)), SGD, mesh=mesh)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
+from colofunc_kernels import hashing
 
 from colofunc.core.errors import Error, user_line
 from colofunc.core.layout import Shape
@@ -17,31 +18,10 @@ from colofunc.graph.ir import Primitive
 Tensor = torch.Tensor
 Kind = Literal["uniform", "normal"] | float  # a number is the probability of True
 
-_CPU_BLOCK = 1 << 16  # elements hashed at once, so that the passes over them stay in cache
-
-
-def _signed(number: int, bits: int) -> int:
-    return (number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
-
-
-def _scramble(x: Tensor) -> Tensor:
-    """A bijection that spreads every bit over all of them, in place: SplitMix64's finalizer, or lowbias32."""
-    bits = 8 * x.element_size()
-    rounds = [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]
-    for shift, factor in rounds if bits == 64 else [(16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)]:
-        x ^= (x >> shift).bitwise_and_((1 << bits - shift) - 1)
-        if factor != 1:
-            x *= _signed(factor, bits)
-    return x
-
-
-def _fold(key: Tensor, data: Tensor | int) -> Tensor:
-    return _scramble(_scramble(key + _signed(0x9E3779B97F4A7C15, 64)) + data)
-
 
 def _convert(bits: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
     if not isinstance(kind, str):
-        return bits < min(round(kind * 2**32), 2**32 - 1) - 2**31 if kind < 1 else torch.ones_like(bits)
+        return bits < hashing.threshold(kind) if kind < 1 else torch.ones_like(bits)
     kept, wide = (32, dtype) if dtype == torch.float64 else (23, torch.float32)
     centred = (bits >> 32 - kept).to(wide).add_(0.5).mul_(2.0 ** (1 - kept))  # strictly inside (-1, 1)
     if kind == "normal":
@@ -53,24 +33,13 @@ def _draw(
     key: Tensor, number: int, shape: Shape, kind: Kind, dtype: torch.dtype, positions: Sequence[Tensor | None] = ()
 ) -> Tensor:
     """The piece of a draw at `positions`, which lists the wanted indices of each dim (None for all)."""
-    indices = [
-        torch.arange(length, device=key.device) if found is None else found
-        for length, found in zip(shape, positions or [None] * len(shape))
-    ]
-    key, rows = _fold(key, number), key.new_zeros(1)
-    for length, index in zip(shape, indices[:-1]):
-        rows = (rows[:, None] * length + index).flatten()
-    columns = _scramble(((indices[-1] if shape else rows) + (key >> 32)).int())
-    rows = _scramble((rows + key).int())
-
-    out = key.new_empty((len(rows), len(columns)), dtype=dtype)
-    height = max(1, _CPU_BLOCK // max(1, len(columns))) if key.is_cpu else max(1, len(rows))
-    for block, part in zip(rows.split(height), out.split(height)):
-        part.copy_(_convert(_scramble(block[:, None] ^ columns), kind, dtype))
-    return out.view([len(index) for index in indices])
+    out = key.new_empty(hashing.piece_shape(shape, positions), dtype=dtype)
+    for part, bits in hashing.blocks(key, number, shape, positions, out):
+        part.copy_(_convert(bits, kind, dtype))
+    return out
 
 
-FOLD = Primitive("fold", _fold)
+FOLD = Primitive("fold", hashing.fold)
 DRAW = Primitive("draw", _draw)
 
 

@@ -3,25 +3,20 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
+from colofunc_kernels import pack_bits, unpack_bits
 
 from colofunc.runtime.transport import Tensors, Transport
 
 Tensor = torch.Tensor
 
-_GATHER = 0x0102040810204080  # times eight bytes of 0 or 1, it has them as the bits of its top byte
-
 
 def _packed(tensors: Tensors) -> Tensor:
-    flat = torch.cat([x.reshape(-1) for x in tensors]).to(torch.uint8)
-    words = F.pad(flat, (0, -len(flat) % 8)).view(torch.int64) if len(flat) else flat.long()
-    return (words * _GATHER >> 56).to(torch.uint8)
+    return pack_bits(torch.cat([x.reshape(-1) for x in tensors]))
 
 
 def _unpack(packed: Tensor, targets: Tensors) -> None:
-    places = 1 << torch.arange(8, dtype=torch.uint8, device=packed.device)
     sizes = [x.numel() for x in targets]
-    for target, bits in zip(targets, (packed[:, None] & places).view(-1)[: sum(sizes)].split(sizes)):
+    for target, bits in zip(targets, unpack_bits(packed, sum(sizes)).split(sizes)):
         target.copy_(bits.view(target.shape))
 
 
