@@ -26,6 +26,7 @@ from colofunc.collectives import (
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts
+from colofunc.planner.automatic import auto
 from colofunc.runtime.launch import launch
 from colofunc.runtime.stopping import stop_signal
 from colofunc.transforms.accumulate import accumulate
@@ -46,6 +47,7 @@ __all__ = [
     "accumulate",
     "all_gather",
     "all_to_all",
+    "auto",
     "axis_index",
     "axis_size",
     "checkpoint",

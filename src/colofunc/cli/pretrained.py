@@ -19,6 +19,18 @@ _WIDEN = re.compile(
 _NARROW = re.compile(r"\.((o|out|down|c)_proj|out_lin|(output|attention)\.dense|dense_4h_to_h|fc2|lin2)$")
 
 
+def load_config(name: str, remedy: str) -> dict[str, Any]:
+    try:
+        import transformers
+
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict()
+    except ImportError:
+        raise cf.Error(f"--model {name} needs transformers: pip install 'colofunc[huggingface]'. {remedy}") from None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise cf.Error(f"--model: cannot load {name}: {cause}. {remedy}") from error
+
+
 def config_of(settings: Settings) -> dict[str, Any]:
     """The model's config, with the user's changes."""
     name = settings.model
@@ -27,15 +39,7 @@ def config_of(settings: Settings) -> dict[str, Any]:
     if sized := [size for size in ("layers", "heads", "width") if getattr(settings, size)]:
         raise cf.Error(f"{flag(sized[0])} is for {', '.join(OUR_MODELS)}. The weights of {name} have their own sizes.")
     remedy = f"{suggestion(name, OUR_MODELS)}Give {', '.join(OUR_MODELS)}, or a Hugging Face name or folder."
-    try:
-        import transformers
-
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict()
-    except ImportError:
-        raise cf.Error(f"--model {name} needs transformers: pip install 'colofunc[huggingface]'. {remedy}") from None
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise cf.Error(f"--model: cannot load {name}: {cause}. {remedy}") from error
+    config = load_config(name, remedy)
     if settings.dropout is not None:
         rates = [
             key for key, value in config.items() if re.search("dropout|pdrop", key) and type(value) in (int, float)
@@ -46,7 +50,7 @@ def config_of(settings: Settings) -> dict[str, Any]:
     return config | settings.model_config | {"dtype": "float32"}
 
 
-def _classes(config: dict[str, Any]) -> tuple[Any, Any, bool]:
+def classes_of(config: dict[str, Any]) -> tuple[Any, Any, bool]:
     """The config as an object, the class of its language model, and whether that is a masked one."""
     import transformers
 
@@ -61,18 +65,21 @@ def _classes(config: dict[str, Any]) -> tuple[Any, Any, bool]:
     return made, classes[type(made)], masked
 
 
+def longest_row(made: Any, default: int) -> int:
+    return getattr(made.get_text_config(), "max_position_embeddings", default) - 2 * ("roberta" in made.model_type)
+
+
 def describe(settings: Settings, config: dict[str, Any]) -> Description:
-    made, _, masked = _classes(config)
+    made, _, masked = classes_of(config)
     text = made.get_text_config()
-    longest = getattr(text, "max_position_embeddings", settings.length) - 2 * ("roberta" in made.model_type)
-    if settings.length > longest > 0:
+    if settings.length > (longest := longest_row(made, settings.length)) > 0:
         raise cf.Error(f"--length {settings.length} is more than the {longest} positions of {settings.model}.")
     most = {"tp": (getattr(text, "num_attention_heads", 1), "heads"), "pp": (text.num_hidden_layers, "layers")}
     return Description(config, text.vocab_size, masked, most | {"ep": (0, "experts of our llama")})
 
 
 def build(settings: Settings, config: dict[str, Any], mesh: cf.Mesh, resumed: bool) -> Model:
-    made, kind, _ = _classes(config)
+    made, kind, _ = classes_of(config)
     with torch.device("meta"):
         module = kind(made)
     if settings.remat == "everything":

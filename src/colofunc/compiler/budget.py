@@ -15,6 +15,10 @@ from colofunc.graph.ir import Graph, Node, Scope
 from colofunc.schedules import Action
 
 
+class BudgetTooSmall(Error):
+    least: int  # that can be met
+
+
 class _Stage(NamedTuple):
     chain: Chain
     held: int  # the most microbatches between their F and their B
@@ -52,10 +56,12 @@ def spans_of(graph: Graph, scope: Scope, sizes: Sizes, planned: Planned) -> list
             needed = work + arriving + sum(stage.waiting + stage.put_off for stage in stages)
             ranks.append((stages, work, needed, plain + arriving))
     if (least := max((min(needs) for _, _, *needs in ranks), default=0)) > budget:
-        raise Error(
+        error = BudgetTooSmall(
             f"remat(): no plan keeps the activations within {amount(budget)}. The least budget that can be met "
             f"is {amount(least)}. Raise it, or use smaller microbatches."
         )
+        error.least = least
+        raise error
 
     levels: list[list[list[Node]]] = []
     for stages, work, needed, _ in ranks:

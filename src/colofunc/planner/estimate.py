@@ -56,7 +56,8 @@ class Estimate:
         self._stage_of = numpy.repeat(numpy.arange(len(starts)), numpy.diff([*starts, len(table)]))
         self._rows = microbatch_rows(plan, training)
         self._overlaps = training.overlap and grid.overlaps
-        self._zero = plan.zero if plan.dp > 1 else 0
+        # An update that needs only its own leaf is shared out under plain data parallelism too.
+        self._zero = max(plan.zero, int(not training.holds_gradients)) if plan.dp > 1 else 0
         self._each_action = plan.keep == "action"  # whether ZeRO gathers and scatters that often
 
         self._trained, self._shared = table["params"].copy(), numpy.zeros(plan.pp)

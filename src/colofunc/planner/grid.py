@@ -1,12 +1,10 @@
 """A mesh of `pp`, `dp` and `tp` laid on a cluster: the devices and links of each rank along `pp`."""
 
-from collections.abc import Sequence
-
 import numpy
 
 from colofunc.core.program import Group, Kind
 from colofunc.planner.hardware import Cluster, Link
-from colofunc.planner.network import collective_link, groups_along
+from colofunc.planner.network import groups_along, slowest_link
 
 
 class Grid:
@@ -28,22 +26,16 @@ class Grid:
 
     def _along(self, groups: list[Group], pp: int) -> numpy.ndarray:
         count = len(groups) // pp
-        links = [self._slowest("all_reduce", groups[at : at + count], groups) for at in range(0, len(groups), count)]
-        return numpy.array([[link.alpha for link in links], [link.beta for link in links]])
-
-    def _slowest(self, kind: Kind, groups: Sequence[Group], among: Sequence[Group]) -> Link:
-        distinct = {tuple(self._cluster.homes[rank] for rank in group): group for group in groups}
         links = [
-            collective_link(self._cluster, kind, group, among if len(set(homes)) > 1 else ())
-            for homes, group in distinct.items()
+            slowest_link(self._cluster, "all_reduce", groups[at : at + count]) for at in range(0, len(groups), count)
         ]
-        return Link(max(link.alpha for link in links), max(link.beta for link in links))
+        return numpy.array([[link.alpha for link in links], [link.beta for link in links]])
 
     def between(self, first: int, second: int, kind: Kind = "exchange") -> Link:
         """Of each device at one index of `pp` with its counterpart at another, all at once."""
         if first == second:
             return Link(0, 0)
-        if (key := (kind, *sorted((first, second)))) not in self._between:
+        if (key := (kind, min(first, second), max(first, second))) not in self._between:
             pairs = [(first * self._width + at, second * self._width + at) for at in range(self._width)]
-            self._between[key] = self._slowest(kind, pairs, pairs)  # type: ignore[index]
-        return self._between[key]  # type: ignore[index]
+            self._between[key] = slowest_link(self._cluster, kind, pairs)
+        return self._between[key]

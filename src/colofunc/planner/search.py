@@ -67,7 +67,9 @@ class Search:
     def smallest(self) -> Iterator[Prediction]:
         """The plans that `ranked` weighed, from the one that overflows least, with all the recomputation that helps."""
         order = itertools.count()
-        heap: list[Any] = [((x.state / limits).max(), next(order), x, table, limits) for x, table, limits in self._estimates]
+        heap: list[Any] = [
+            ((x.state / limits).max(), next(order), x, table, limits) for x, table, limits in self._estimates
+        ]
         heapq.heapify(heap)
         while heap:
             _, _, estimate, table, limits = heapq.heappop(heap)
@@ -99,7 +101,13 @@ class Search:
 
     def _sharded(self, outline: Plan, table: Table, grid: Grid) -> Iterator[tuple[float, Step]]:
         """Cuts and ZeRO's stages. With one microbatch, stages 1 and 2 are the same program."""
-        options = [(0, "action"), (1, "action"), *[(2, "action")] * (outline.microbatches > 1), (3, "action"), (3, "step")]
+        options = [
+            (0, "action"),
+            (1, "action"),
+            *[(2, "action")] * (outline.microbatches > 1),
+            (3, "action"),
+            (3, "step"),
+        ]
         starts = self._balanced(table, grid, self._placement(outline), microbatch_rows(outline, self._training))
         for stage, keep in options[: 1 if outline.dp == 1 or "zero" in self.subject.refusals else None]:
             estimate = Estimate(replace(outline, zero=stage, keep=keep), starts or (0,), table, grid, self._training)
@@ -115,7 +123,10 @@ class Search:
         # Other cuts only move bytes between ranks.
         if estimate.plan.pp > 1 and (not found or found[0].plan.remat) and estimate.state.sum() < limits.sum():
             for recomputing in (False, True) if not found and estimate.recomputes else (False,):
-                rows, (loads, room) = microbatch_rows(estimate.plan, self._training), estimate.loads(limits, recomputing)
+                rows, (loads, room) = (
+                    microbatch_rows(estimate.plan, self._training),
+                    estimate.loads(limits, recomputing),
+                )
                 starts = balance(table, grid, self._placement(estimate.plan), rows, loads, room)
                 if starts not in (None, estimate.starts):
                     found += self._within(Estimate(estimate.plan, starts, table, grid, self._training), table, limits)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from colofunc.api.call import Call, filled, values_of
 from colofunc.api.function import Function, opened
 from colofunc.api.jit import loss_of
 from colofunc.api.job import Job
+from colofunc.compiler.fusions import fuse_kernels
 from colofunc.compiler.planning import make_plan
 from colofunc.compiler.recompute import recompute
 from colofunc.compiler.tracing import Traced, trace, wrapped
@@ -24,7 +25,6 @@ from colofunc.graph.ir import Value
 from colofunc.graph.microbatch import TRANSPOSES
 from colofunc.partition.partition import partition
 from colofunc.planner.estimate import Training
-from colofunc.planner.grid import Grid
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.layers import Table
 from colofunc.planner.reading import layers_of
@@ -125,7 +125,8 @@ class Subject:
     def at(self, tp: int) -> tuple[dict[str, P], Table] | None:
         """The layouts and the layers at a degree of tensor parallelism, unless nothing can be split."""
         sizes, traced = {"pp": 1, "dp": min(self._rows, 2), "tp": tp}, self._traced
-        specs = tensor_layout(traced, "tp", tp, self._rates(tp)).specs if tp > 1 else {}
+        dtype = max(traced.graph.nodes, key=flops).outputs[0].dtype
+        specs = tensor_layout(traced, "tp", tp, Rates.of(self.cluster, tp, dtype)).specs if tp > 1 else {}
         if tp > 1 and not specs:
             return None
         if any(node.op in TRANSPOSES for node in traced.graph.nodes):  # a shard_map's shapes follow from the mesh
@@ -133,12 +134,7 @@ class Subject:
         job = self._job(traced, Shard(specs or None, P("dp"), None), sizes)
         problem = job.planned.problem
         problem.graph = problem.graph.pruned(values_of(job.result))
-        graph = recompute(partition(problem).graph, job.planned)
+        device = torch.device("cuda", 0) if self.cluster.device(0).overlaps else torch.device("cpu")
+        graph = recompute(fuse_kernels(partition(problem).graph, problem.space.sizes, device), job.planned)
         devices = list(dict.fromkeys(host.device for host in self.cluster.hosts))
         return specs, Table(layers_of(traced, job.planned, graph, self._rows, devices), self.cluster)
-
-    def _rates(self, tp: int) -> Rates:
-        device, (alpha, beta) = self.cluster.device(0), Grid(self.cluster, 1, 1, tp).tp[:, 0]
-        heaviest = max(self._traced.graph.nodes, key=flops)
-        speed = device.peak(heaviest.outputs[0].dtype) * device.efficiency
-        return Rates(speed, device.bandwidth, 2 * (tp - 1) / tp / max(float(beta), 1e-30), float(alpha))
