@@ -27,6 +27,7 @@ from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts
 from colofunc.planner.automatic import auto
+from colofunc.planner.profiling import profile
 from colofunc.runtime.launch import launch
 from colofunc.runtime.stopping import stop_signal
 from colofunc.transforms.accumulate import accumulate
@@ -74,6 +75,7 @@ __all__ = [
     "pmean",
     "ppermute",
     "precision",
+    "profile",
     "psum",
     "psum_scatter",
     "pvary",

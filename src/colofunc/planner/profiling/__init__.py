@@ -52,7 +52,7 @@ class Profile(Report):
         accounts = from_all(account_of(recording))
         devices = [DEVICES[account.preset] for account in accounts if account.preset]
         vars(self).update(fields_of(accounts, devices * (len(devices) == len(accounts)), self._peak, self._tokens))
-        if self._cluster is not None:
+        if self._cluster is not None:  # if it is too small, the rest of the report is still there
             cluster = cluster_for("profile()", self._cluster, len(accounts))
             vars(self).update(fields_of(accounts, [*map(cluster.device, range(len(accounts)))], None, self._tokens))
         if any(from_all(self._trace is not None)):
@@ -95,11 +95,13 @@ def profile(
     The first step warms up, and is not counted unless it is the only one. `print(found)` gives the report.
 
     Rank 0 writes all ranks' timelines to the file `trace`, for Perfetto. They show layers, and with `ops` each op.
-    Utilisation is of `peak` FLOP/s a rank, or of the devices of `cluster` (as in `explain`), or else of the GPUs at hand
-    if they have a preset. `tokens` is the number in a step of all ranks, where the batch's shape does not show it.
+    Utilisation is of `peak` FLOP/s a rank, or of the devices of `cluster` (as in `explain`), or else of the GPUs at
+    hand if they have a preset. `tokens` is the number in a step of all ranks, where the batch's shape does not show it.
     """
     for name, number in {"peak": peak, "tokens": tokens}.items():
-        if number is not None and (type(number) is bool or not isinstance(number, int | float) or not 0 < number < math.inf):
+        if number is not None and (
+            type(number) is bool or not isinstance(number, int | float) or not 0 < number < math.inf
+        ):
             raise Error(f"profile(): {name} must be a positive number, not {number!r:.60}.")
     if not isinstance(ops, bool):
         raise Error(f"profile(): ops must be True or False, not {ops!r:.60}.")

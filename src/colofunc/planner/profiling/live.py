@@ -29,7 +29,9 @@ class Tensors(NamedTuple):
 
 def storages(items: Sequence[Any]) -> list[Storage | None]:
     """Holds on to none of them."""
-    return [(compat.storage_id(x), x.untyped_storage().nbytes()) if isinstance(x, torch.Tensor) else None for x in items]
+    return [
+        (compat.storage_id(x), x.untyped_storage().nbytes()) if isinstance(x, torch.Tensor) else None for x in items
+    ]
 
 
 class Live:
@@ -38,24 +40,23 @@ class Live:
     def __init__(self, script: Script, seen: list[list[Storage | None]]) -> None:
         program, end = script.program, len(script.program.instructions)
         self._script, self._buffers = script, list[Buffer]()
-        self._alive: dict[int, Buffer] = {}
-        self._ids: dict[Register, int] = {}
-        self._holders: Counter[int] = Counter()
+        self._alive: dict[Storage, Buffer] = {}
+        self._ids: dict[Register, Storage] = {}
+        self._holders: Counter[Storage] = Counter()
 
         self._hold(program.inputs, seen[0], 0, end)
         self._buffers += [Buffer(x.bytes, 0, end, [x]) for x in program.constants]
         kept = {*program.inputs} - program.donated  # by the caller
-        flights: dict[Register, tuple[int, list[int]]] = {}
+        flights: dict[Register, tuple[int, list[Storage]]] = {}
         for index, (each, found) in enumerate(zip(program.instructions, seen[1:])):
-            since, released = index, [self._ids.pop(x) for x in each.frees if x in self._ids and x not in kept]
+            since, released = index, list[Storage]()
             if isinstance(each.call, Start | Move):  # it holds its inputs, and has made room for its results
                 assert isinstance(each.results, Register)
-                given = released + [self._ids[x] for x in registers(each.args) if x in self._ids]
+                given = [self._ids[x] for x in registers(each.args) if x in self._ids]
                 flights[each.results] = index, given
                 self._holders.update(given)
             elif isinstance(each.call, Wait):
-                since, given = flights.pop(each.args[0])
-                released += given
+                since, released = flights.pop(each.args[0])
             self._hold(registers(each.results), found, since, end)
             for key in released + [self._ids.pop(x) for x in each.frees if x in self._ids and x not in kept]:
                 self._holders[key] -= 1
@@ -69,10 +70,10 @@ class Live:
         self.bytes = changes.cumsum()[:-1]  # during each instruction, and after the last
 
     def _hold(self, named: Sequence[Register | None], found: list[Storage | None], since: int, end: int) -> None:
-        for register, storage in zip(named, found):
-            if register and storage and not register.place:
-                if (key := storage[0]) not in self._alive:
-                    self._buffers.append(buffer := Buffer(storage[1], since, end))
+        for register, key in zip(named, found):
+            if register and key and not register.place:
+                if key not in self._alive:
+                    self._buffers.append(buffer := Buffer(key[1], since, end))
                     self._alive[key] = buffer
                 self._alive[key].registers.append(register)
                 self._ids[register] = key

@@ -3,13 +3,13 @@
 import dataclasses
 import glob
 import json
+import os
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from colofunc.core.errors import describe
-from colofunc.core.stores import amount
 from colofunc.planner.hardware import Device
 from colofunc.planner.profiling.account import Account
 from colofunc.planner.profiling.live import Tensors
@@ -65,23 +65,33 @@ class Report:
                 share, name = f"{x.mean / step.mean:.0%}", "  " * (name in _COMPUTE) + name
                 times.append([name, mean, share, least, str(x.least_rank), most, str(x.most_rank)])
         tensors = [
-            [x.kind, amount(x.bytes), f"{x.number} x", describe(x.dtype, x.shape), _printable(x.source)]
+            [x.kind, _size(x.bytes), f"{x.number} x", describe(x.dtype, x.shape), _printable(x.source)]
             for x in self.tensors[:_SHOWN]
         ]
-        kinds = ", ".join(f"{kind} {amount(size)}" for kind, size in self.memory.items())
+        kinds = ", ".join(f"{kind} {_size(size)}" for kind, size in self.memory.items())
         lines = [
             f"{self.steps} step{'s' * (self.steps > 1)} on {len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}: "
             + ", ".join(speeds),
             "",
             *_aligned(times, left={0}),
             "",
-            f"Tensors at the peak of rank {self.fullest_rank}: {amount(self.peak_bytes)} ({kinds})",
+            f"Tensors at the peak of rank {self.fullest_rank}: {_size(self.peak_bytes)}",
+            f"  {kinds}",
+            "",
             *(f"  {line}" for line in _aligned(tensors, left={0, 3, 4})),
         ]
         return "\n".join(lines)
 
 
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
 def _printable(text: str) -> str:
+    """With a file's name in the place of its path."""
+    op, at, line = text.partition(" at ")
+    text = op + at + os.path.basename(line)
     return text if text.isprintable() else repr(text)
 
 

@@ -96,6 +96,8 @@ class Script(Ledger):
         if sharing[0] in self._paths:
             return kind, self._paths[sharing[0]]
         run = self.run_of(sharing[0])
+        if run and kind == "weight copies" and run.node in self.anatomy.parts:
+            return kind, pattern(self.anatomy.parts[run.node].path)
         return kind, run.tasks[0].instruction.source if run else ""
 
     @functools.cached_property

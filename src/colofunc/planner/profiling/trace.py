@@ -44,7 +44,9 @@ class _Events:
 
     def _add(self, kind: str, name: str, thread: int, **fields: Any) -> None:
         # No two processes may have a thread of the same number, and a process's first has the process's.
-        self.found.append({"ph": kind, "name": name, "pid": self._process, "tid": self._process + (thread << 20), **fields})
+        self.found.append(
+            {"ph": kind, "name": name, "pid": self._process, "tid": self._process + (thread << 20), **fields}
+        )
 
     def name(self, what: str, thread: int, /, **args: Any) -> None:
         self._add("M", what, thread, args=args)
