@@ -2,11 +2,13 @@ import doctest
 import importlib
 import pkgutil
 
+import colofunc_kernels
 import pytest
 
 import colofunc
 
 NAMES = [found.name for found in pkgutil.walk_packages(colofunc.__path__, "colofunc.") if "__main__" not in found.name]
+NAMES += [found.name for found in pkgutil.iter_modules(colofunc_kernels.__path__, "colofunc_kernels.")]
 EXAMPLES = [test for name in NAMES for test in doctest.DocTestFinder().find(importlib.import_module(name))]
 
 
