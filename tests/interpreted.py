@@ -1,12 +1,18 @@
 """Runs the Triton kernels on CPU tensors, for the length of a block. Ranks started in the block run them too."""
 
 import contextlib
+import importlib
 import os
+import pkgutil
 import warnings
 from unittest import mock
 
-from colofunc_kernels import FallbackWarning
+from colofunc_kernels import FallbackWarning, gpu
 from colofunc_kernels.gpu import interpreter
+
+# Imported under TRITON_INTERPRET, a module's kernels could never run on a GPU in the same process.
+for _module in pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}."):
+    importlib.import_module(_module.name)
 
 
 @contextlib.contextmanager

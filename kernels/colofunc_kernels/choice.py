@@ -81,7 +81,7 @@ class Maker:
 def _tensors(item: Any) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
-    elif isinstance(item, tuple | list) and not hasattr(item, "_fields"):  # a named tuple holds settings
+    elif isinstance(item, tuple | list):
         for each in item:
             yield from _tensors(each)
 

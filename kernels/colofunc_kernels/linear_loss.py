@@ -20,7 +20,7 @@ from colofunc_kernels.common import check_floats, check_shapes, describe, differ
 from colofunc_kernels.losses import cross_entropy_backward, cross_entropy_forward
 
 Wanted = tuple[bool, bool, bool]
-Join = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Join = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _TILE = 128  # chunks are multiples of the matmuls' tiles
 
@@ -119,14 +119,14 @@ def linear_cross_entropy_both(
 ) -> tuple[Tensor, Any, Any, Any]:
     """Each row's loss and then the gradients, in one pass with no extra matmul, where `grad` is known beforehand.
 
-    On a slice, `join(lse, picked)` gives the whole vocabulary's pair for each chunk, and all slices need one `chunk`.
+    On a slice, `join(targets, lse, picked)` gives a chunk's pair for the whole vocabulary. Slices need one `chunk`.
     """
     found = x.new_empty(len(x), dtype=wide_dtype(x))
 
     def grads() -> Iterator[tuple[slice, Tensor]]:
         for rows, logits in _logits(x, weight, bias, chunk):
             pair = cross_entropy_forward(logits, own := targets[rows], ignore_index, start)
-            lse, picked = join(*pair) if join else pair
+            lse, picked = join(own, *pair) if join else pair
             found[rows] = losses.row_losses(lse, picked, own, ignore_index)
             yield rows, cross_entropy_backward(grad[rows], logits, own, lse, ignore_index, start, overwrite=True)
 
@@ -138,7 +138,8 @@ def _total(inputs: list[Any], targets: Tensor, ignore_index: int, start: Any, gr
     dtype = inputs[0].dtype
 
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        ones, join = x.new_ones(len(x), dtype=wide_dtype(x)), functools.partial(losses.joined, group)
+        ones = x.new_ones(len(x), dtype=wide_dtype(x))
+        join = functools.partial(losses.joined, group, start, len(weight))
         each, *grads = linear_cross_entropy_both(
             ones, x, weight, bias, targets, ignore_index, start, join=join, **options
         )
@@ -156,7 +157,7 @@ def _total(inputs: list[Any], targets: Tensor, ignore_index: int, start: Any, gr
 def _each(inputs: list[Any], targets: Tensor, ignore_index: int, start: Any, group: Any, **options: Any) -> Tensor:
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         pair = linear_cross_entropy_forward(x, weight, bias, targets, ignore_index, start, chunk=options["chunk"])
-        lse, picked = losses.joined(group, *pair)
+        lse, picked = losses.joined(group, start, len(weight), targets, *pair)
         return losses.row_losses(lse, picked, targets, ignore_index), (x, weight, bias, targets, lse)
 
     def backward(*saved: Any) -> Any:
@@ -208,6 +209,9 @@ def linear_cross_entropy(
     A mean or a sum costs no more matmuls than the plain form; `reduction="none"` makes the logits twice. With `start`
     and `group`, `weight` and `bias` are this rank's slice of the classes, and `x` is the same on all ranks.
     """
+    if torch.compiler.is_compiling():  # it would get the plain form, and hold all the logits
+        options = {"ignore_index": ignore_index, "reduction": reduction, "start": start, "group": group, "chunk": chunk}
+        return torch.compiler.disable(linear_cross_entropy)(x, weight, targets, bias=bias, **options)
     x, weight, bias = _checked(x, weight, bias, chunk)
     shape = (*x.shape[:-1], len(weight))
     losses.check_options("linear_cross_entropy", targets, shape, ignore_index, reduction, start, group)

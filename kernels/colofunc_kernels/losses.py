@@ -84,14 +84,17 @@ def row_losses(lse: Tensor, picked: Tensor, targets: Tensor, ignore_index: int =
     return (lse - picked).masked_fill(targets == ignore_index, 0)
 
 
-def joined(group: Any, lse: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-    """The whole vocabulary's `(lse, picked)`, from those of the slices on the ranks of a process group, if any."""
+def joined(group: Any, start: Any, classes: int, targets: Tensor, lse: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole vocabulary's `(lse, picked)`, from those of the slices on the ranks of a process group, if any.
+
+    A target that no slice holds, or that several do, picks NaN.
+    """
     if group is None:
         return lse, picked
-    own = torch.stack([lse, picked])
+    own = torch.stack([lse, picked, ((targets >= start) & (targets < start + classes)).to(lse.dtype)])
     dist.all_gather(parts := [torch.empty_like(own) for _ in range(dist.get_world_size(group))], own, group)
-    found = torch.stack(parts)
-    return found[:, 0].logsumexp(0), found[:, 1].sum(0)
+    lse, picked, held = torch.stack(parts, 1)
+    return lse.logsumexp(0), picked.sum(0).where(held.sum(0) == 1, torch.nan)
 
 
 def reduced(losses: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> Tensor:
@@ -156,7 +159,8 @@ def cross_entropy(
     flat = targets.reshape(-1)
 
     def forward(rows: Tensor) -> Any:
-        lse, picked = joined(group, *cross_entropy_forward(rows, flat, ignore_index, start))
+        pair = cross_entropy_forward(rows, flat, ignore_index, start)
+        lse, picked = joined(group, start, rows.shape[1], flat, *pair)
         return row_losses(lse, picked, flat, ignore_index), (rows, flat, lse)
 
     def backward(*saved: Tensor) -> Any:

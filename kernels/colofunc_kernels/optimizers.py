@@ -1,7 +1,8 @@
 """AdamW and LAMB on many tensors at once, in place. No choice is made on the host, so it never waits."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ Tensors = Sequence[Tensor]
 Number = Tensor | float  # a tensor is 0-d
 
 
-class Settings(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Settings:
     """What the tensors of a step share."""
 
     step: Number  # counted from 1
@@ -66,9 +68,11 @@ def _directions(params: Tensors, grads: Tensors, mus: Tensors, nus: Tensors, set
     _, decay, first, second, scale, skip = settings.numbers(params[0].device)
     for param, grad, mu, nu in zip(params, grads, mus, nus):
         grad = wide(grad) / scale
-        mu.copy_(torch.where(skip != 0, mu, wide(mu) + (1 - settings.b1) * (grad - mu)))
-        nu.copy_(torch.where(skip != 0, nu, settings.b2 * wide(nu) + (1 - settings.b2) * grad * grad))
-        yield (wide(mu) / first / ((wide(nu) / second).sqrt() + settings.eps) + decay * wide(param)).where(skip == 0, 0)
+        mean = wide(mu) + (1 - settings.b1) * (grad - mu)
+        square = settings.b2 * wide(nu) + (1 - settings.b2) * grad * grad
+        mu.copy_(mean.where(skip == 0, mu))
+        nu.copy_(square.where(skip == 0, nu))
+        yield (mean / first / ((square / second).sqrt() + settings.eps) + decay * wide(param)).where(skip == 0, 0)
 
 
 @kernel("optimizers", _example, _not_capturing)
@@ -108,7 +112,7 @@ def _step(caller: str, update: Any, lists: list[Tensors], settings: Settings, *r
         for name, x in named.items():
             check_floats(caller, name, x, 0)
         check_shapes(caller, leaf[0].shape, **named)
-    for name, x in settings._asdict().items():
+    for name, x in vars(settings).items():
         if isinstance(x, Tensor) and x.numel() != 1:
             raise ValueError(f"{caller}(): {name} must be one number, not {describe(x)}.")
     if not (0 <= settings.b1 < 1 and 0 <= settings.b2 < 1):
@@ -117,7 +121,7 @@ def _step(caller: str, update: Any, lists: list[Tensors], settings: Settings, *r
         raise ValueError(f"{caller}(): step counts from 1, but it is {settings.step}.")
     with torch.no_grad():
         if settings.loss_scale is not None and settings.skip is None:
-            settings = settings._replace(skip=overflowed(lists[1]))
+            settings = dataclasses.replace(settings, skip=overflowed(lists[1]))
         if lists[0]:
             update(*lists, settings, *rest)
     return settings.skip

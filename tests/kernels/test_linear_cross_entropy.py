@@ -1,3 +1,5 @@
+from unittest import mock
+
 import colofunc_kernels as kernels
 import pytest
 import torch
@@ -86,6 +88,13 @@ def test_a_mean_costs_no_extra_matmul(trained):
     assert counter.get_total_flops() == (1 + sum(trained)) * 2 * x.numel() * len(weight)
 
 
+def test_torch_compile_keeps_the_saving():
+    inputs, targets = problem()
+    with mock.patch.object(kernels.losses, "unfused", None):
+        found = run(torch.compile(kernels.linear_cross_entropy, backend="eager"), inputs, targets)
+    assert_close(found, run(plain, inputs, targets))
+
+
 def test_a_second_backward_gives_the_same():
     (x, weight, _), targets = problem()
     loss = kernels.linear_cross_entropy(x, weight.requires_grad_(), targets)
@@ -121,6 +130,8 @@ def test_ranks_with_uneven_slices_get_the_whole_loss(launched):
             found = run(on_logits, *args, **options)
             dist.all_reduce(found[1])
             torch.testing.assert_close(found, expected)
-        return len(count) > 0
+        launches = len(count)
+        assert kernels.cross_entropy(x, targets * 0, start=0, group=dist.group.WORLD).isnan()  # the slices overlap
+        return launches > 0
 
     assert cf.launch(work, 3) == [True, True, False]

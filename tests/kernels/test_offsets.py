@@ -4,6 +4,7 @@ import colofunc_kernels as kernels
 import pytest
 import torch
 from colofunc_kernels import activations, dropout, experts, losses, norms, rotary, softmax
+from colofunc_kernels.gpu import optimizers
 from harness import normal
 
 STRIDE = 2**30 + 2**29  # an int32, but not twice over
@@ -28,11 +29,36 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(("name", "width"), [*((name, 6) for name in CALLS), ("its gradient", 8200)])
-def test_rows_that_lie_far_apart(name, width, launched, tmp_path):
-    near, path = normal(3, width).half(), tmp_path / "holes"
-    far = torch.from_file(str(path), shared=True, size=2 * STRIDE + width, dtype=near.dtype)
+@pytest.fixture
+def holes(tmp_path):
+    found = torch.from_file(str(path := tmp_path / "holes"), shared=True, size=2 * STRIDE + 10_000, dtype=torch.float16)
     path.unlink()
-    far = far.as_strided(near.shape, (STRIDE, 1)).copy_(near)
+    return found
+
+
+@pytest.mark.parametrize(("name", "width"), [*((name, 6) for name in CALLS), ("its gradient", 8200)])
+def test_rows_that_lie_far_apart(name, width, holes, launched):
+    near = normal(3, width).half()
+    far = holes.as_strided(near.shape, (STRIDE, 1)).copy_(near)
     torch.testing.assert_close(CALLS[name](far), CALLS[name](near), rtol=0, atol=0)
     assert launched
+
+
+def test_the_last_block_of_a_huge_leaf(holes, launched, monkeypatch):
+    """The grid is cut to that block, and the table says that the leaf's first block came long before."""
+    batches, far = optimizers._batches, 2**31
+
+    def last_block(*lists):
+        for batch in batches(*lists):
+            batch.table[0, 0] = 1 - batch.blocks
+            yield batch._replace(blocks=1)
+
+    for kernel in kernels.overflowed, kernels.optimizers.adamw_update:
+        assert kernel.works(holes.device, holes.dtype)
+    monkeypatch.setattr(optimizers, "_batches", last_block)
+    param, grad, mu, nu = (holes[start : start + far + 3] for start in (0, 8, 16, 24))
+    grad[far:] = 2
+    kernels.adamw_step([param], [grad], [mu], [nu], 1, 0.5)
+    assert param[far:].tolist() == [-0.5] * 3 and not kernels.overflowed([grad])
+    grad[-1] = torch.inf
+    assert kernels.overflowed([grad])

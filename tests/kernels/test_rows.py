@@ -196,8 +196,10 @@ def test_torch_func_gets_the_torch_form(name, launched):
     ours, reference, first, *shapes = cases((2, 3), 4)[name]
 
     def twice(fn, dtype):
+        others = [normal(*shape).to(dtype) for shape in shapes]
+
         def total(x):
-            found = fn(x, *(normal(*shape).to(dtype) for shape in shapes))
+            found = fn(x, *others)
             return (found[0] if isinstance(found, tuple) else found).sin().sum()
 
         return torch.func.vmap(torch.func.grad(lambda x: torch.func.grad(total)(x).sin().sum()))(

@@ -54,7 +54,7 @@ def _adam(
     Table, leaves, Param, Grad, Mu, Nu, Numbers, Squares, Ratios, new1, b2, new2, eps,
     BLOCK: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """AdamW; or with `Squares`, LAMB's moments and norms; or with `Ratios`, its update. Param to Nu give the dtypes."""
+    """AdamW. LAMB runs it with `Squares`, which only measures, and then with `Ratios`. Param to Nu give the dtypes."""
     leaf, Line, start, end = _own_leaf(Table, leaves, 6, BLOCK)
     Params, Grads = _address(Line, 0, Param), _address(Line, 1, Grad)
     Mus, Nus = _address(Line, 2, Mu), _address(Line, 3, Nu)
@@ -67,16 +67,13 @@ def _adam(
         offsets = first + tl.arange(0, TILE).to(tl.int64)
         inside = offsets < end
         param, mu, nu = load(Params + offsets, inside), load(Mus + offsets, inside), load(Nus + offsets, inside)
-        if Ratios is None:
-            grad = load(Grads + offsets, inside) * unscale
-            mu, nu = mu + new1 * (grad - mu), b2 * nu + new2 * grad * grad
-            tl.store(Mus + offsets, mu, inside)
-            tl.store(Nus + offsets, nu, inside)
-        if Squares is not None:  # the second pass will see them rounded
-            mu, nu = mu.to(Mu.dtype.element_ty).to(tl.float32), nu.to(Nu.dtype.element_ty).to(tl.float32)
+        grad = load(Grads + offsets, inside) * unscale
+        mu, nu = mu + new1 * (grad - mu), b2 * nu + new2 * grad * grad
         direction = mu * over1 / (tl.sqrt_rn(nu * over2) + eps) + decay * param
         if Squares is None:
             tl.store(Params + offsets, param - rate * direction, inside)
+            tl.store(Mus + offsets, mu, inside)
+            tl.store(Nus + offsets, nu, inside)
         else:
             of_params += param * param
             of_directions += tl.where(inside, direction * direction, 0.0)
