@@ -1,4 +1,4 @@
-"""Times colofunc against PyTorch's own wrappers. It starts local ranks itself, or runs under torchrun."""
+"""Times colofunc against its peers. It starts local ranks itself, or runs under torchrun."""
 
 import argparse
 import json
@@ -37,6 +37,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--mesh", help="such as dp=2,tp=2 (default: dp=2, or all of torchrun's ranks)")
     add("--rounds", type=int, default=20, help="timed steps of each contender (default: 20)")
     add("--tolerance", type=float, default=1e-4, help="relative gap allowed between losses (default: 1e-4)")
+    add("--peers", action="store_true", help="add DeepSpeed and JAX, from the extra of that name")
+    add("--compile", action="store_true", help="add colofunc and torch's wrappers through Inductor")
     add("--json", type=Path, metavar="FILE", help="write the results here too")
     return parser.parse_args(argv)
 
@@ -55,7 +57,7 @@ def _run(options: argparse.Namespace) -> None:
 
     results = []
     for name, comparison in plan:
-        job = (name, comparison, mesh, options.rounds, options.tolerance)
+        job = (name, comparison, mesh, options)
         result = _measure(*job) if in_job else cf.launch(_measure, mesh.size, *job)[0]
         results.append(result)
         if cf.rank() == 0:
@@ -93,9 +95,10 @@ def _choose(name: str, mesh: cf.Mesh, asked: list[str] | None) -> list[str]:
     return chosen
 
 
-def _measure(name: str, comparison: str, mesh: cf.Mesh, rounds: int, tolerance: float) -> report.Json:
+def _measure(name: str, comparison: str, mesh: cf.Mesh, options: argparse.Namespace) -> report.Json:
     mesh = world.bind(mesh)
-    records = race(comparisons.contenders(comparison), load(name), mesh, rounds=rounds, tolerance=tolerance)
+    contenders = comparisons.contenders(comparison, outside=options.peers, compile=options.compile)
+    records = race(contenders, load(name), mesh, rounds=options.rounds, tolerance=options.tolerance)
     return {
         "workload": name,
         "comparison": comparison,

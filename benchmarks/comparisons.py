@@ -1,16 +1,18 @@
 """colofunc's contenders, and the peers that each is compared with."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 import colofunc as cf
-from benchmarks import peers
+from benchmarks import outside_peers, peers
 from benchmarks.peers import Contender, Step
-from benchmarks.workload import Loss, NotApplicable, Workload
+from benchmarks.workload import Loss, Workload
 
-LIMIT, OURS = "limit", "colofunc"
+LIMIT, OURS, JAX, COMPILED = "limit", "colofunc", "JAX", ", compiled"
 
 
 def data_parallel(workload: Workload, loss: Loss) -> Loss:
@@ -21,10 +23,8 @@ def zero(workload: Workload, loss: Loss, *, stage: int) -> Loss:
     return cf.zero(loss, axis="dp", stage=stage)
 
 
-def tensor_parallel(workload: Workload, loss: Loss) -> Loss:
-    if workload.tp_specs is None:
-        raise NotApplicable("it needs the workload's tp_specs")
-    return cf.shard(loss, params=workload.tp_specs)
+def tensor_parallel(workload: Workload, loss: Loss, *, vocabulary: bool = False) -> Loss:
+    return cf.shard(loss, params=workload.specs(vocabulary))
 
 
 def pipeline(workload: Workload, loss: Loss, *, schedule: str = "1f1b") -> Loss:
@@ -52,7 +52,7 @@ def on_mesh(workload: Workload, mesh: cf.Mesh) -> Step:
 
 
 def _train(loss: Loss, workload: Workload, mesh: cf.Mesh) -> Step:
-    train_step = cf.train_step(loss, cf.optim.adamw(workload.learning_rate), mesh=mesh)
+    train_step = cf.train_step(loss, cf.optim.adamw(workload.learning_rate), mesh=mesh, compile=workload.compile)
     state = train_step.init(workload.params, workload.batches[0])
 
     def step(index: int) -> Tensor:
@@ -71,6 +71,10 @@ COMPARISONS: dict[str, dict[str, Contender]] = {
     "zero2": {**_ZERO_PEERS, OURS: on_axis("dp", partial(zero, stage=2))},
     "zero3": {"FSDP2": peers.fsdp2, OURS: on_axis("dp", partial(zero, stage=3))},
     "tp": {"DTensor": peers.dtensor, "DTensor, plain plan": peers.plain_dtensor, OURS: on_axis("tp", tensor_parallel)},
+    "vocabulary": {
+        "DTensor": peers.dtensor_with_vocabulary,
+        OURS: on_axis("tp", partial(tensor_parallel, vocabulary=True)),
+    },
     "pp": {"Schedule1F1B": peers.one_f_one_b, OURS: on_axis("pp", pipeline)},
     "zb": {
         "Schedule1F1B": peers.one_f_one_b,
@@ -81,6 +85,27 @@ COMPARISONS: dict[str, dict[str, Contender]] = {
 }
 
 
-def contenders(comparison: str) -> dict[str, Contender]:
+OUTSIDE: dict[str, dict[str, Contender]] = {
+    "dp": {JAX: outside_peers.jax_dp},
+    "zero1": {"DeepSpeed": partial(outside_peers.deepspeed, stage=1)},
+    "zero2": {"DeepSpeed": partial(outside_peers.deepspeed, stage=2)},
+    "zero3": {"DeepSpeed": partial(outside_peers.deepspeed, stage=3), JAX: outside_peers.jax_fsdp},
+    "tp": {JAX: outside_peers.jax_tp},
+    "vocabulary": {JAX: outside_peers.jax_tp_vocabulary},
+}
+
+
+def contenders(comparison: str, *, outside: bool = False, compile: bool = False) -> dict[str, Contender]:
+    own = COMPARISONS[comparison]
+    compiled = {name + COMPILED: partial(_compiled, each) for name, each in own.items() if compile}
     # The limit goes first, so that no other contender's first step pays for torch's own start-up.
-    return {LIMIT: peers.limit, **COMPARISONS[comparison]}
+    return {LIMIT: peers.limit, **own, **compiled, **(OUTSIDE.get(comparison, {}) if outside else {})}
+
+
+def _compiled(contender: Contender, workload: Workload, mesh: cf.Mesh) -> Step:
+    return contender(dataclasses.replace(workload, compile=True), mesh)
+
+
+def is_metered(name: str, device: torch.device) -> bool:
+    """Whether the count of tensor memory sees all that the contender holds."""
+    return name != JAX and not (device.type == "cpu" and name.endswith(COMPILED))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from benchmarks.workload import NotApplicable, Stages, Workload
@@ -54,9 +54,12 @@ def workload(config: Config) -> Workload:
         tp_specs={
             f"*.{name}.weight": P("tp", None) if name in _COLUMNS else P(None, "tp") for name in _COLUMNS + _ROWS
         },
+        vocabulary_specs={"embed.weight": P("tp"), "head.weight": P("tp")},
         module=partial(filled, Gpt),
         blocks=lambda gpt: list(gpt.blocks.values()),
         tp_plan=partial(tp_plan, config),
+        vocabulary_plan=vocabulary_plan,
+        jax_loss=partial(jax_loss, config),
         stages=Stages(partial(filled, Stage), lambda batch: (batch["tokens"], batch["targets"]), cross_entropy),
     )
 
@@ -85,6 +88,25 @@ def loss(config: Config, params: Tensors, batch: Tensors) -> Tensor:
         x = x + linear(f"{block}.attention.o", y)
         x = x + linear(f"{block}.down", F.gelu(linear(f"{block}.up", norm(f"{block}.norm2", x))))
     return cross_entropy(linear("head", norm("norm", x)), batch["targets"])
+
+
+def jax_loss(config: Config, params: dict[str, Any], batch: dict[str, Any]) -> Any:
+    import jax
+    import optax
+
+    def linear(name: str, x: Any) -> Any:
+        return x @ params[f"{name}.weight"].T
+
+    def norm(name: str, x: Any) -> Any:
+        return jax.nn.standardize(x, epsilon=1e-5) * params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    x = params["embed.weight"][batch["tokens"]] + params["positions"]
+    for block in (f"blocks.{layer}" for layer in range(config.layers)):
+        y = norm(f"{block}.norm1", x)
+        q, k, v = (linear(f"{block}.attention.{name}", y).reshape(*x.shape[:2], config.heads, -1) for name in "qkv")
+        x += linear(f"{block}.attention.o", jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        x += linear(f"{block}.down", jax.nn.gelu(linear(f"{block}.up", norm(f"{block}.norm2", x)), approximate=False))
+    return optax.softmax_cross_entropy_with_integer_labels(linear("head", norm("norm", x)), batch["targets"]).mean()
 
 
 class Attention(nn.Module):
@@ -158,4 +180,11 @@ def tp_plan(config: Config, ranks: int) -> dict[str, Any]:
         "blocks.*.attention": PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate()),
         **{f"blocks.*.{name}": ColwiseParallel() for name in _COLUMNS},
         **{f"blocks.*.{name}": RowwiseParallel() for name in _ROWS},
+    }
+
+
+def vocabulary_plan() -> dict[str, Any]:
+    return {
+        "embed": RowwiseParallel(input_layouts=Replicate()),
+        "head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
     }

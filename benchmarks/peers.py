@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleZBVZeroBubble
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import colofunc as cf
@@ -50,17 +50,17 @@ class LossModule(nn.Module):
 
 def limit(workload: Workload, mesh: cf.Mesh) -> Step:
     """Eager torch on this rank's share of the batch, with no communication. Its ranks' weights drift apart."""
-    batches, module = _shares(workload), _module(workload, mesh)
-    return _train(module, _adamw(module, workload), batches)
+    batches, module = shares(workload), own_module(workload, mesh)
+    return _train(module, adamw(module, workload), batches)
 
 
 def ddp(workload: Workload, mesh: cf.Mesh) -> Step:
-    batches, module = _shares(workload), _replicated(workload, mesh)
-    return _train(module, _adamw(module, workload), batches)
+    batches, module = shares(workload), _replicated(workload, mesh)
+    return _train(module, adamw(module, workload), batches)
 
 
 def ddp_zero(workload: Workload, mesh: cf.Mesh) -> Step:
-    batches, module = _shares(workload), _replicated(workload, mesh)
+    batches, module = shares(workload), _replicated(workload, mesh)
     optimizer = ZeroRedundancyOptimizer(
         module.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=workload.learning_rate, fused=True
     )
@@ -68,7 +68,7 @@ def ddp_zero(workload: Workload, mesh: cf.Mesh) -> Step:
 
 
 def fsdp2(workload: Workload, mesh: cf.Mesh) -> Step:
-    batches, module = _shares(workload), _module(workload, mesh)
+    batches, module = shares(workload), own_module(workload, mesh)
     if any(param.ndim == 0 for param in module.parameters()):
         raise NotApplicable("FSDP2 cannot shard a 0-d parameter")
     ranks = init_device_mesh(mesh.device.type, (mesh.size,))
@@ -78,18 +78,36 @@ def fsdp2(workload: Workload, mesh: cf.Mesh) -> Step:
     fully_shard(module, mesh=ranks, reshard_after_forward=False)  # backward needs the root's weights at once
     for unit, following in pairwise(units):  # backward prefetches by default
         unit.set_modules_to_forward_prefetch([following])
-    return _train(module, _adamw(module, workload), batches)
+    return _train(module, adamw(module, workload), batches)
 
 
-def dtensor(workload: Workload, mesh: cf.Mesh, *, styles: tuple[type, ...] = (object,)) -> Step:
+def dtensor(
+    workload: Workload, mesh: cf.Mesh, *, styles: tuple[type, ...] = (object,), more: dict[str, Any] | None = None
+) -> Step:
     """`styles` are the kinds of entry in the workload's plan that are used."""
     if workload.tp_plan is None:
         raise NotApplicable("it needs the workload's module and tp_plan")
     plan = {name: style for name, style in workload.tp_plan(mesh.size).items() if issubclass(type(style), styles)}
-    module = _module(workload, mesh)
+    module = own_module(workload, mesh)
     # Every rank already holds the same weights, so none need be sent.
-    parallelize_module(module, init_device_mesh(mesh.device.type, (mesh.size,)), plan, src_data_rank=None)
-    return _train(module, _adamw(module, workload), list(workload.batches))
+    parallelize_module(
+        module, init_device_mesh(mesh.device.type, (mesh.size,)), plan | (more or {}), src_data_rank=None
+    )
+    return _train(module, adamw(module, workload), list(workload.batches))
+
+
+def dtensor_with_vocabulary(workload: Workload, mesh: cf.Mesh) -> Step:
+    """The logits stay split, and the loss is computed on their slices."""
+    if workload.vocabulary_plan is None:
+        raise NotApplicable("it needs the workload's vocabulary_plan")
+    run = dtensor(workload, mesh, more=workload.vocabulary_plan())
+
+    def step(index: int) -> Tensor:
+        with loss_parallel():
+            loss: Any = run(index)
+        return loss.to_local()
+
+    return step
 
 
 def plain_dtensor(workload: Workload, mesh: cf.Mesh) -> Step:
@@ -113,9 +131,11 @@ def _pipelined(workload: Workload, mesh: cf.Mesh, own: list[int], kind: Callable
     workload.check_divisible(workload.microbatches, "microbatches")
     count = len(own) * mesh.size
     modules = nn.ModuleList(workload.stages.module(index, count) for index in own).to(mesh.device)
+    for module in modules if workload.compile else ():
+        module.compile(dynamic=False)
     stages = [PipelineStage(module, index, count, mesh.device) for module, index in zip(modules, own)]
     schedule = kind(stages, n_microbatches=workload.microbatches, loss_fn=workload.stages.loss)
-    optimizer = _adamw(modules, workload)
+    optimizer = adamw(modules, workload)
     batches = [workload.stages.split(batch) for batch in workload.batches]
 
     def step(index: int) -> Tensor | None:
@@ -130,23 +150,27 @@ def _pipelined(workload: Workload, mesh: cf.Mesh, own: list[int], kind: Callable
     return step
 
 
-def _module(workload: Workload, mesh: cf.Mesh) -> nn.Module:
-    return (workload.module() if workload.module else LossModule(workload)).to(mesh.device)
+def own_module(workload: Workload, mesh: cf.Mesh) -> nn.Module:
+    module = (workload.module() if workload.module else LossModule(workload)).to(mesh.device)
+    if workload.compile:  # block by block, as torchtitan does: the wrappers' hooks run between blocks
+        for part in workload.blocks(module) if workload.blocks else [module]:
+            part.compile(dynamic=False)
+    return module
 
 
 def _replicated(workload: Workload, mesh: cf.Mesh) -> nn.Module:
     return DistributedDataParallel(
-        _module(workload, mesh), gradient_as_bucket_view=True, static_graph=True, init_sync=False
+        own_module(workload, mesh), gradient_as_bucket_view=True, static_graph=True, init_sync=False
     )
 
 
-def _shares(workload: Workload) -> list[Tree]:
+def shares(workload: Workload) -> list[Tree]:
     ranks = cf.world_size()
     workload.check_divisible(ranks, "ranks")
     return tree.map_tensors(lambda leaf: leaf.chunk(ranks)[cf.rank()] if leaf.ndim else leaf, list(workload.batches))
 
 
-def _adamw(module: nn.Module, workload: Workload) -> torch.optim.Optimizer:
+def adamw(module: nn.Module, workload: Workload) -> torch.optim.Optimizer:
     groups: dict[type, list[Tensor]] = {}  # one fused call cannot take both DTensors and plain tensors
     for param in module.parameters():
         groups.setdefault(type(param), []).append(param)

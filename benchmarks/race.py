@@ -12,7 +12,7 @@ from typing import Any
 
 import colofunc as cf
 from benchmarks import meters
-from benchmarks.comparisons import LIMIT
+from benchmarks.comparisons import LIMIT, is_metered
 from benchmarks.peers import Contender, Step
 from benchmarks.workload import NotApplicable, Workload
 from colofunc.core import tree
@@ -70,7 +70,7 @@ def race(
     for name in names:
         sent = from_all(meters.bytes_sent(partial(steps.pop(name), 0), mesh.device))
         records[name].bytes_sent = None if None in sent else sum(sent)
-    for name in names:  # built anew and alone, so that each byte has one owner
+    for name in (name for name in names if is_metered(name, mesh.device)):  # built anew and alone
         peak = meters.peak_bytes(partial(_warmed, contenders[name], workload, mesh), mesh.device)
         records[name].peak_bytes = max(from_all(peak))
     return records

@@ -48,11 +48,16 @@ class Workload:
     transform: Callable[[Loss], Loss] | None = None  # your own stack, run on the mesh that you give
     tp_specs: Mapping[str, cf.P] | None = None  # globs for `shard(params=)`, over the axis "tp"
 
+    vocabulary_specs: Mapping[str, cf.P] | None = None  # more of them, for the embedding and the head
+    compile: bool = False  # whether colofunc and torch's wrappers go through Inductor; the harness sets it
+
     # For the peers
     module: Callable[[], nn.Module] | None = None  # builds a module with a copy of params: module(batch) is the loss
     blocks: Callable[[Any], Sequence[nn.Module]] | None = None  # that module -> FSDP2's units, in order of use
     tp_plan: Callable[[int], dict[str, Any]] | None = None  # ranks -> its plan for `parallelize_module`
+    vocabulary_plan: Callable[[], dict[str, Any]] | None = None  # more of it, for the embedding and the head
     stages: Stages | None = None
+    jax_loss: Callable[[Tree, Tree], Any] | None = None  # the same loss, on JAX's arrays
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -63,6 +68,12 @@ class Workload:
             raise cf.Error("Workload: batches must be a list of one or more batches.")
         if self.module is None and (self.blocks or self.tp_plan):
             raise cf.Error("Workload: blocks and tp_plan describe a module. Pass module too.")
+
+    def specs(self, vocabulary: bool) -> dict[str, cf.P]:
+        """For tensor parallelism of the blocks, and maybe of the vocabulary too."""
+        if self.tp_specs is None or (vocabulary and self.vocabulary_specs is None):
+            raise NotApplicable(f"it needs the workload's tp_specs{' and vocabulary_specs' * vocabulary}")
+        return {**self.tp_specs, **(self.vocabulary_specs or {} if vocabulary else {})}
 
     def check_divisible(self, count: int, parts: str) -> None:
         """The peers average the losses of equal parts of a batch."""
