@@ -22,11 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:colofunc has no partitioning rul
 def test_on_simulated_ranks(seed, monkeypatch):
     """Buckets and messages shrink with the tensors, so that there are many of them."""
     monkeypatch.setattr(overlap, "_LEAST_BYTES", [1, 300, 1000, 1 << 21][seed // 2 % 4])
-    monkeypatch.setattr(transport, "_ALONE_BYTES", 100 if seed % 5 else 1 << 18)
     monkeypatch.setattr(transport, "_CHUNK_BYTES", 64 if seed % 7 else 1 << 20)
     monkeypatch.setattr(sharing, "_LEAST_BYTES", 100 if seed % 4 else 1 << 16)
     print(case := Case(seed))
     kind = transport.Transport if seed % 3 else transport.Pairwise
+    monkeypatch.setattr(kind, "alone_bytes", 100 if seed % 5 else 1 << 18)
     with uncompiled_regions():
         assert_close(simulate(case.sizes, case.found, transport=kind, alike=True), [case.expected()] * case.ranks)
 

@@ -73,9 +73,6 @@ class Placed(Tensor):
         placed.form, placed.cell = form, cell
         return placed
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):

@@ -55,7 +55,7 @@ def direct(op: OpOverload) -> Callable[..., Any]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return torch._C._storage_id(tensor)
 
 
 def was_written(tensor: torch.Tensor) -> bool:

@@ -22,7 +22,6 @@ Result = TypeVar("Result")
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 _KNOWN = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
-_ALONE_BYTES = 1 << 18  # from this size on, a message of its own is cheaper than a copy into a shared one
 _CHUNK_BYTES = 1 << 20  # gloo moves a long message faster in pieces that the socket takes whole
 _yield = getattr(os, "sched_yield", lambda: None)
 
@@ -59,10 +58,35 @@ def _copy_all(targets: Tensors, sources: Tensors) -> None:
         compat.copy_each(*zip(*pairs))
 
 
-def _batches(tensors: Tensors) -> list[list[int]]:
-    """Indices of the tensors that travel together: each large one alone, then all the small ones."""
-    small = [index for index, x in enumerate(tensors) if x.nbytes < _ALONE_BYTES]
-    return [[index] for index, x in enumerate(tensors) if x.nbytes >= _ALONE_BYTES] + ([small] if small else [])
+def _batches(alone: Sequence[bool]) -> list[list[int]]:
+    """Indices of the tensors that travel together: some alone, then all the others."""
+    others = [index for index, flag in enumerate(alone) if not flag]
+    return [[index] for index, flag in enumerate(alone) if flag] + ([others] if others else [])
+
+
+def _taken(tensors: Tensors, batch: list[int]) -> Tensors:
+    return [tensors[index] for index in batch]
+
+
+def _gathered(batches: list[list[int]], waits: list[Callable[[], list[Tensor]]]) -> Callable[[], list[Tensor]]:
+    """Waits for each batch, and gives the results in their first order."""
+
+    def wait() -> list[Tensor]:
+        results = {index: x for batch, end in zip(batches, waits) for index, x in zip(batch, end())}
+        return [results[index] for index in range(len(results))]
+
+    return wait if len(waits) > 1 else waits[0]
+
+
+def _as_rows(pieces: Tensors) -> Tensor | None:
+    """The matrix of which these are the rows, if they are a flat tensor's equal parts. All ranks answer alike."""
+    first, length = pieces[0], pieces[0].numel()
+    for index, x in enumerate(pieces):
+        if x.shape != (length,) or compat.storage_id(x) != compat.storage_id(first) or x.stride() != (1,):
+            return None
+        if x.storage_offset() != first.storage_offset() + index * length:
+            return None
+    return first.as_strided((len(pieces), length), (length, 1))
 
 
 def _then(works: Sequence[Any], finish: Callable[[], Result]) -> Callable[[], Result]:
@@ -77,19 +101,28 @@ def _then(works: Sequence[Any], finish: Callable[[], Result]) -> Callable[[], Re
 class Transport:
     """Lists with one entry for each rank are in the order of the group, in which this rank is number `index`."""
 
+    alone_bytes = 1 << 22  # from this size on, a message of its own is cheaper than a copy into a shared one
+
     def __init__(self, group: Any, index: int, size: int) -> None:
         self.group, self.index, self.size = group, index, size
         self._peers = [(index + step) % size for step in range(1, size)]
 
     def all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
         """May overwrite the tensors."""
+        batches = self._by_size(tensors)
+        return _gathered(batches, [self._all_reduce(_taken(tensors, batch), op) for batch in batches])
+
+    def _all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
         flat = _packed(tensors)
         work = dist.all_reduce(flat, _OPS[op], self.group, async_op=True)
         return _then([work], functools.partial(_parts, flat, _shapes(tensors)))
 
-    def all_gather(self, tensors: Tensors, targets: Sequence[Tensors]) -> Callable[[], None]:
+    def all_gather(self, tensors: Tensors, targets: Sequence[Tensors]) -> Callable[[], Any]:
         """Fills `targets[rank]` with that rank's `tensors`."""
-        rows = self._rows(targets)
+        waits = [self._all_gather(_taken(tensors, batch), *rest) for batch, *rest in self._in_rows(targets)]
+        return lambda: [wait() for wait in waits]
+
+    def _all_gather(self, tensors: Tensors, targets: Sequence[Tensors], rows: Tensor) -> Callable[[], None]:
         _copy_all(_parts(rows[self.index], _shapes(tensors)), tensors)
 
         def unpack() -> None:
@@ -101,7 +134,12 @@ class Transport:
 
     def reduce_scatter(self, pieces: Sequence[Tensors], op: str) -> Callable[[], list[Tensor]]:
         """Gives the reduction of every rank's `pieces[index]`."""
-        rows = self._rows(pieces)
+        found = self._in_rows(pieces)
+        return _gathered(
+            [batch for batch, *_ in found], [self._reduce_scatter(own, rows, op) for _, own, rows in found]
+        )
+
+    def _reduce_scatter(self, pieces: Sequence[Tensors], rows: Tensor, op: str) -> Callable[[], list[Tensor]]:
         for row, own in zip(rows, pieces):
             _copy_all(_parts(row, _shapes(own)), own)
         flat = torch.empty_like(rows[0])
@@ -112,9 +150,9 @@ class Transport:
         """Fills `targets[rank]` with that rank's `pieces[index]`."""
         sends, receives, packed = [], [], []
         for peer in self._peers:
-            sends += [(peer, _packed([pieces[peer][index] for index in batch])) for batch in _batches(pieces[peer])]
-            for batch in _batches(targets[peer]):
-                wanted = [targets[peer][index] for index in batch]
+            sends += [(peer, _packed(_taken(pieces[peer], batch))) for batch in self._by_size(pieces[peer])]
+            for batch in self._by_size(targets[peer]):
+                wanted = _taken(targets[peer], batch)
                 direct = len(wanted) == 1 and wanted[0].is_contiguous()
                 receives.append((peer, wanted[0] if direct else wanted[0].new_empty(sum(x.numel() for x in wanted))))
                 packed += [] if direct else [(wanted, receives[-1][1])]
@@ -134,26 +172,32 @@ class Transport:
         ops = [dist.P2POp(op, _portable(x), group=self.group, group_peer=peer) for op, peer, x in messages if x.numel()]
         return _then(dist.batch_isend_irecv(ops) if ops else [], lambda: messages)
 
-    def _rows(self, pieces: Sequence[Tensors]) -> Tensor:
-        """A row for each rank. The backends want them equal, so short ones end in padding that nobody reads."""
-        return pieces[0][0].new_empty(self.size, max(sum(x.numel() for x in own) for own in pieces))
+    def _by_size(self, tensors: Tensors) -> list[list[int]]:
+        return _batches([x.nbytes >= self.alone_bytes for x in tensors])
+
+    def _in_rows(self, pieces: Sequence[Tensors]) -> list[tuple[list[int], list[Tensors], Tensor]]:
+        """Each batch of tensors, with its pieces and a buffer that has a row for each rank.
+
+        A large tensor whose pieces already lie in rows is its own buffer, so a matmul has written it straight into
+        its bucket. The backends want equal rows, so the others' short ones end in padding that nobody reads.
+        """
+        ready = [_as_rows(own) if own[0].nbytes * self.size >= self.alone_bytes else None for own in zip(*pieces)]
+        found = []
+        for batch in _batches([rows is not None for rows in ready]):
+            taken, rows = [_taken(own, batch) for own in pieces], ready[batch[0]]
+            if rows is None:
+                rows = taken[0][0].new_empty(self.size, max(sum(x.numel() for x in own) for own in taken))
+            found.append((batch, taken, rows))
+        return found
 
 
 class Pairwise(Transport):
-    def all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
-        batches = _batches(tensors)
-        waits = [self._reduce_everywhere([tensors[index] for index in batch], op) for batch in batches]
+    alone_bytes = 1 << 18
 
-        def wait() -> list[Tensor]:
-            results = {index: x for batch, end in zip(batches, waits) for index, x in zip(batch, end())}
-            return [results[index] for index in range(len(tensors))]
-
-        return wait if len(waits) > 1 else waits[0]
-
-    def _reduce_everywhere(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
+    def _all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
         """One round trip, where that beats a ring's several. Between two ranks it sends no more bytes."""
-        if sum(x.nbytes for x in tensors) > (2 * _CHUNK_BYTES if self.size == 2 else _ALONE_BYTES // self.size**2):
-            return super().all_reduce(tensors, op)
+        if sum(x.nbytes for x in tensors) > (2 * _CHUNK_BYTES if self.size == 2 else self.alone_bytes // self.size**2):
+            return super()._all_reduce(tensors, op)
         flat, shapes = _packed(tensors), _shapes(tensors)
         terms = [flat if rank == self.index else torch.empty_like(flat) for rank in range(self.size)]
         wait = self.exchange([(peer, flat) for peer in self._peers], [(peer, terms[peer]) for peer in self._peers])
