@@ -1,4 +1,4 @@
-"""Block-sparse attention. Its torch form gathers the blocks that are seen, so it too does no work on the others."""
+"""Block-sparse attention. Its torch form gathers the blocks that are seen, so it too skips the others."""
 
 import functools
 import math
@@ -18,34 +18,52 @@ from colofunc_kernels.patterns import BigBird, Pattern, table
 
 _ELEMENTS = {True: 1 << 19, False: 1 << 26}  # of scores and gathered keys at once: a CPU's cache, and elsewhere
 _TALLEST = 256  # queries that share one gathering of keys
+_GATHERING = 32  # what that costs, as a number of further queries
+_MOST_WORK = 1.25  # as a multiple of the work on the blocks that are seen
 
 
 class _Bucket(NamedTuple):
-    """Problems of one shape, for a batched matmul. In each, some blocks of queries see the same blocks of keys."""
+    """Problems of one shape, for a batched matmul. In each, some blocks of queries meet some blocks of keys."""
 
     heads: Tensor
+    empty: Tensor  # the blocks that their layout leaves out
     rows: Tensor  # [problems, blocks of queries]
     columns: Tensor  # [problems, blocks of keys]
     ragged: int  # how many of the last columns may be hidden in part
 
 
+def _problems(grid: numpy.ndarray, block: int) -> Iterator[list[int]]:
+    """Runs of rows that see nearly the same keys. A CPU multiplies a matrix of few rows at a fraction of its speed."""
+    rows, union, useful = list[int](), numpy.zeros(len(grid), bool), 0
+    for row in grid.any(1).nonzero()[0].tolist():
+        own, before, after = (numpy.count_nonzero(x) for x in (grid[row], union, union | grid[row]))
+        apart = before * (len(rows) * block + _GATHERING) + own * (block + _GATHERING)
+        height = (len(rows) + 1) * block
+        worth = after * (height + _GATHERING) < 0.9 * apart and after * (len(rows) + 1) <= _MOST_WORK * (useful + own)
+        if rows and not (worth and height <= _TALLEST):
+            yield rows
+            rows, union, useful = [], numpy.zeros_like(union), 0
+        rows, union, useful = [*rows, row], union | grid[row], useful + own
+    yield from [rows] if rows else []
+
+
 @functools.lru_cache(64)
 def _buckets(pattern: Pattern, length: int, causal: bool, heads: tuple[int, ...], device: Any) -> list[_Bucket]:
     layouts, block, (before, after) = table(pattern, length, causal), pattern.block, pattern.reach(length, causal)
-    height, found = max(1, _TALLEST // block), []
+    found = []
     for layout in sorted({head % len(layouts) for head in heads}):
-        alike, shapes = defaultdict(list), defaultdict(list)
-        for row in layouts[layout].any(1).nonzero()[0].tolist():
-            alike[layouts[layout, row].tobytes()].append(row)
-        for rows in (each[at : at + height] for each in alike.values() for at in range(0, len(each), height)):
-            columns = layouts[layout, rows[0]].nonzero()[0]
-            ragged = (columns + 1) * block > min(length, rows[0] * block + after + 1)
-            ragged |= columns * block < (rows[-1] + 1) * block - 1 - before
+        grid, shapes = layouts[layout], defaultdict(list)
+        for rows in _problems(grid, block):
+            columns = grid[rows].any(0).nonzero()[0]
+            ragged = ~grid[rows].all(0)[columns] | (columns * block < (rows[-1] + 1) * block - 1 - before)
+            ragged |= (columns + 1) * block > min(length, rows[0] * block + after + 1)
             shapes[len(rows), len(columns)].append((rows, columns[ragged.argsort(kind="stable")], ragged.sum()))
-        own = torch.tensor([at for at, head in enumerate(heads) if head % len(layouts) == layout], device=device)
+        own = [at for at, head in enumerate(heads) if head % len(layouts) == layout]
+        shared = torch.tensor(own, device=device), torch.tensor(~grid, device=device)
         for problems in shapes.values():
             *indices, counts = map(numpy.array, zip(*problems))
-            found.append(_Bucket(own, *(torch.tensor(x, device=device) for x in indices), int(counts.max())))
+            first, second = (torch.tensor(x, device=device) for x in indices)
+            found.append(_Bucket(*shared, first, second, int(counts.max())))
     return found
 
 
@@ -73,24 +91,26 @@ class _Blocks:
         for bucket in plan(self._pattern, self._length, causal, heads or tuple(range(self._heads)), device):
             key_heads = bucket.heads // (self._heads // self._key_heads)
             firsts = entries * self._heads + bucket.heads, entries * self._key_heads + key_heads
-            indices = [(x.view(-1, 1, 1) * self._count + at).flatten(0, 1) for x, at in zip(firsts, bucket[1:3])]
+            indices = [(x.view(-1, 1, 1) * self._count + at).flatten(0, 1) for x, at in zip(firsts, bucket[2:4])]
             each = bucket.columns.shape[1] * block * (bucket.rows.shape[1] * block + self.k.shape[2] + self.v.shape[2])
             for rows, columns in zip(*(x.split(max(1, _ELEMENTS[self.q.is_cpu] // each)) for x in indices)):
                 q, k, v = _gathered(self.q, rows), _gathered(self.k, columns), _gathered(self.v, columns)
                 scores = q @ k.mT
                 if bucket.ragged:
-                    hidden = self._hidden(rows, columns[:, -bucket.ragged :], causal)
+                    hidden = self._hidden(bucket.empty, rows, columns[:, -bucket.ragged :], causal)
                     scores[:, :, -bucket.ragged * block :].masked_fill_(hidden, -math.inf)
                 if self._mask is not None:
                     scores += _gathered(self._mask, columns).mT
                 yield rows, columns, scores, q, k, v
 
-    def _hidden(self, rows: Tensor, columns: Tensor, causal: bool) -> Tensor:
+    def _hidden(self, empty: Tensor, rows: Tensor, columns: Tensor, causal: bool) -> Tensor:
         block, (before, after) = self._pattern.block, self._pattern.reach(self._length, causal)
+        rows, columns = rows[:, :, None, None, None] % self._count, columns[:, None, None, :, None] % self._count
         within = torch.arange(block, device=rows.device)
-        own, others = (((x % self._count * block)[:, :, None] + within).flatten(1) for x in (rows, columns))
-        own, others = own[:, :, None], others[:, None]
-        return (others < own - before) | (others > (own + after).clamp_(max=self._length - 1))
+        own, others = rows * block + within[:, None, None], columns * block + within
+        last = (own + after).clamp_(max=self._length - 1).masked_fill(empty[rows, columns], -1)
+        hidden = others > last if before >= self._length else (others > last) | (others < own - before)
+        return hidden.flatten(3).flatten(1, 2)
 
 
 def _gathered(blocks: Tensor, index: Tensor) -> Tensor:
