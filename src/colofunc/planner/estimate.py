@@ -55,6 +55,7 @@ class Estimate:
         self._ranks = numpy.array(placement)
         self._stage_of = numpy.repeat(numpy.arange(len(starts)), numpy.diff([*starts, len(table)]))
         self._rows = microbatch_rows(plan, training)
+        self._working = table["working"] + table["scratch"] / numpy.ceil(self._rows)  # for each row
         self._overlaps = training.overlap and grid.overlaps
         # An update that needs only its own leaf is shared out under plain data parallelism too.
         self._zero = max(plan.zero, int(not training.holds_gradients)) if plan.dp > 1 else 0
@@ -107,14 +108,14 @@ class Estimate:
 
     @functools.cached_property
     def buffers(self) -> Any:
-        """Gathered and narrowed weights, and gradients on their way."""
+        """Gathered and narrowed weights, and gradients on their way: a layer's is there twice as it joins a sum."""
         table, travelling = self._table, numpy.minimum(self._own, 2 * self._bucket) * (self.plan.dp > 1)
         if self._zero == 3 and self._each_action:
             largest = self._largest(table["gathered"])
             copies = numpy.minimum(largest + self._bucket, 2 * largest) + largest
         else:
             copies = self._by_rank(self._by_stage(table["gathered" if self._zero == 3 else "narrowed"]))
-        return copies + self._largest(self._trained) + travelling
+        return copies + 2 * self._largest(self._trained) + travelling
 
     @property
     def state(self) -> Any:
@@ -127,7 +128,7 @@ class Estimate:
         table, before = self._table, self._table["saved"].cumsum()
         later = self._by_stage(before, numpy.maximum)[self._stage_of] - before  # is freed before a layer's backward
         held = self._order.peaks(*(self._by_stage(table[name]) for name in ("saved", "saved_for_weight_grad")))
-        return numpy.ceil(self._rows) * (held + self._largest(table["working"] - later))
+        return numpy.ceil(self._rows) * (held + self._largest(self._working - later))
 
     @functools.cached_property
     def least_activations(self) -> Any:
@@ -142,9 +143,7 @@ class Estimate:
         )
         options = [
             self._order.peaks(first + (others - first) / span, late)
-            + numpy.maximum(
-                self._largest(table["saved"] + table["working"]), span * self._by_rank(usual, numpy.maximum)
-            )
+            + numpy.maximum(self._largest(table["saved"] + self._working), span * self._by_rank(usual, numpy.maximum))
             for span in (1, 2, 4, 8)
         ]
         return numpy.minimum(numpy.ceil(self._rows) * numpy.min(options, 0), self.activations)
@@ -170,7 +169,7 @@ class Estimate:
         held = self._order.peaks(*numpy.ones((2, len(ranks))))[ranks] / chunks
         each = numpy.ceil(self._rows) * table["output" if recomputing else "saved"]
         loads = lasting * (self._trained + table["frozen"]) + held[:, None] * each
-        working = numpy.ceil(self._rows) * self._largest(table["working"] + recomputing * table["saved"])
+        working = numpy.ceil(self._rows) * self._largest(self._working + recomputing * table["saved"])
         return loads, ((limits - self.buffers - working) / chunks)[ranks]
 
     # Time

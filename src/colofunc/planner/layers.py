@@ -44,6 +44,7 @@ class Layer:
     saved: float = 0  # what is kept for the backward pass,
     saved_for_weight_grad: float | None = None  # what of that, or in its place, waits for a W action,
     working: float = 0  # and the most that is alive beyond what is saved
+    scratch: float = 0  # what its kernels hold beside that, whatever the rows
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.tied, Mapping):

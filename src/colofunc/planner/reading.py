@@ -150,5 +150,6 @@ class _Reading:
             late = sizes.total(value for node in part if node in self._weight_gradients for value in node.inputs)
             working = max([before, *(during[node] for node in part)]) - before
             own = {"saved": saved, "saved_for_weight_grad": late, "working": working}
-            found.append({name: size / self._own_rows for name, size in own.items()})
+            scratch = max(map(sizes.scratch, part), default=0)
+            found.append({name: size / self._own_rows for name, size in own.items()} | {"scratch": scratch})
         return found

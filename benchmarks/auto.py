@@ -1,0 +1,161 @@
+"""Races `cf.auto`'s plan against the candidates, on 2 ranks: `python -m benchmarks.auto [MODEL ...]`.
+
+The candidates are listed here, and do not come from the search: each kind of parallelism, with several numbers of
+microbatches, and with recomputation where a limit needs it. A candidate fits if its programs' tensors do. All run in
+turns, and those near the best then run many more turns against auto's plan. Only those turns are reported.
+"""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from colofunc.planner.calibration import calibrate
+
+import colofunc as cf
+from benchmarks import meters
+from colofunc.models import gpt, llama
+from colofunc.planner import Cluster, Plan
+from colofunc.planner.forecast import Forecast
+from colofunc.runtime.world import from_all
+
+_OPTIMIZER = cf.optim.adamw(1e-4)
+_HEATS, _FINALISTS = 3, 3  # turns that all candidates get, and how many of them go on
+
+
+class Model(NamedTuple):
+    loss: Callable[..., torch.Tensor]
+    params: Any
+    batch: Any
+    layouts: dict[str, cf.P]  # by hand
+    tight: float  # the second limit, as a share of what auto's plan takes with none
+    microbatches: tuple[int, ...] = (1, 2, 4, 8)
+
+
+def _language(module: Any, config: Any, rows: int, length: int, tight: float) -> Model:
+    text = torch.randint(config.vocabulary, (rows, length + 1))
+    batch = {"tokens": text[:, :-1], "targets": text[:, 1:]}
+    return Model(
+        functools.partial(module.loss, config=config), module.init(config), batch, module.layouts(config), tight
+    )
+
+
+def _convolutions(width: int = 32, blocks: int = 6) -> Model:
+    """Batch norm rules out microbatches."""
+
+    def loss(params: Any, batch: Any) -> torch.Tensor:
+        x = batch["images"]
+        for weight in params["blocks"]:
+            x = F.batch_norm(F.conv2d(x, weight, padding=1), None, None, training=True).relu()
+        return F.cross_entropy(x.mean((2, 3)) @ params["head"], batch["labels"])
+
+    weights = [torch.randn(width, width if index else 3, 3, 3) * 0.1 for index in range(blocks)]
+    batch = {"images": torch.randn(16, 3, 32, 32), "labels": torch.randint(10, (16,))}
+    return Model(loss, {"blocks": weights, "head": torch.randn(width, 10)}, batch, {"blocks/*": cf.P("tp")}, 0.75, (1,))
+
+
+MODELS: dict[str, Callable[[], Model]] = {
+    "deep": lambda: _language(gpt, gpt.Config(vocabulary=512, length=96, layers=4, heads=4, width=96), 16, 96, 0.4),
+    "wide": lambda: _language(
+        llama, llama.Config(vocabulary=2048, layers=2, heads=8, width=384, hidden=1024), 8, 32, 0.9
+    ),
+    "convolutions": _convolutions,
+}
+
+
+def _candidates(model: Model) -> list[Plan]:
+    counts = model.microbatches
+    return [
+        *(Plan(dp=2, zero=stage, microbatches=count) for stage in (0, 2, 3) for count in counts[: 3 - stage // 3]),
+        *(Plan(tp=2, layouts=model.layouts, microbatches=count) for count in counts[:3]),
+        *(Plan(pp=2, microbatches=count) for count in counts[2:] or counts),
+        *(Plan(pp=2, microbatches=count, schedule=name) for count in counts[2:] for name in ("zb-h1", "zb-v")),
+    ]
+
+
+def _step(model: Model, plan: Plan) -> Any:
+    return cf.train_step(plan(model.loss), _OPTIMIZER, mesh=plan.mesh)
+
+
+def _started(model: Model, plan: Plan) -> Callable[[], None]:
+    step = _step(model, plan)
+    states = [step(step.init(model.params, model.batch), model.batch)[0]]
+    return lambda: states.append(step(states.pop(), model.batch)[0])
+
+
+def _fitting(model: Model, plan: Plan, limit: int, cluster: Cluster) -> Plan | None:
+    """The plan, with as much recomputation as the limit needs."""
+    for _ in range(3):
+        try:
+            found = Forecast(_step(model, plan), (model.params, model.batch), cluster=cluster)
+        except cf.Error:
+            break
+        if found.peak_bytes <= limit:
+            return plan
+        budget = (plan.remat or found.by_kind["activations"] + found.by_kind["temporary"]) - (found.peak_bytes - limit)
+        if budget <= 0:
+            break
+        plan = dataclasses.replace(plan, remat=int(0.95 * budget))
+    return None
+
+
+def _race(runs: dict[Plan, Callable[[], None]], plans: list[Plan], turns: int) -> dict[Plan, float]:
+    times: dict[Plan, list[float]] = {plan: [] for plan in plans}
+    for turn in range(turns):
+        for plan in plans[turn % len(plans) :] + plans[: turn % len(plans)]:
+            times[plan].append(max(from_all(meters.timed(runs[plan], torch.device("cpu"))[0])))
+    return {plan: statistics.median(own) for plan, own in times.items()}
+
+
+def _label(plan: Plan) -> str:
+    kind = "tp" if plan.tp > 1 else f"pp {plan.schedule}" if plan.pp > 1 else f"zero {plan.zero}" if plan.zero else "dp"
+    return kind + " keep=step" * (plan.keep == "step") + f" x{plan.microbatches}" + " remat" * bool(plan.remat)
+
+
+def _measure(names: list[str], turns: int) -> None:
+    cluster = calibrate()
+    for name in names:
+        torch.manual_seed(0)
+        model, runs, limit = MODELS[name](), {}, None
+        for _ in range(2):
+            options = {"params": model.params, "batch": model.batch, "optimizer": _OPTIMIZER, "cluster": cluster}
+            chosen = cf.auto(model.loss, memory=limit, **options).predictions[0]
+            plans = _candidates(model)
+            if limit:  # each rank checks half of them
+                shares = from_all([_fitting(model, plan, limit, cluster) for plan in plans[cf.rank() :: 2]])
+                plans = [plan for share in shares for plan in share if plan]
+            runs |= {plan: _started(model, plan) for plan in dict.fromkeys([*plans, chosen.plan]) if plan not in runs}
+            heats = _race(runs, plans, _HEATS)
+            finalists = sorted(plans, key=heats.__getitem__)[:_FINALISTS]
+            times = _race(runs, list(dict.fromkeys([chosen.plan, *finalists])), turns)
+            best = min(finalists or times, key=times.__getitem__)
+            peak = max(
+                from_all(meters.peak_bytes(functools.partial(_started, model, chosen.plan), torch.device("cpu")))
+            )
+            if cf.rank() == 0:
+                print(
+                    f"{name}, {f'{limit / 1e6:.1f} MB' if limit else 'no limit'}: auto's {_label(chosen.plan)} takes "
+                    f"{times[chosen.plan] * 1e3:.1f} ms and {peak / 1e6:.1f} MB, against a prediction of "
+                    f"{chosen.time * 1e3:.1f} and {chosen.memory / 1e6:.1f}. The best of {len(plans)} that fit, "
+                    f"{_label(best)}, takes {times[best] * 1e3:.1f} ms. Ratio {times[chosen.plan] / times[best]:.2f}",
+                    flush=True,
+                )
+            limit = int(model.tight * chosen.memory)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.auto", description=__doc__.partition(":")[0])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(MODELS)} (default: all)")
+    parser.add_argument("--turns", type=int, default=15, help="of the finalists (default: 15)")
+    options = parser.parse_args()
+    if not set(options.models) <= set(MODELS) or options.turns < 1:
+        parser.error(f"the models are {', '.join(MODELS)}, and --turns is at least 1")
+    cf.launch(_measure, 2, options.models or list(MODELS), options.turns)
+
+
+if __name__ == "__main__":
+    main()
