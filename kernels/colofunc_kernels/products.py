@@ -45,9 +45,3 @@ def through_onednn(left: Tensor, right: Tensor, start: Tensor | None = None) -> 
     if start.shape == (len(left), len(weight)) and start.is_contiguous():
         return linear.binary(dense, start, weight, None, "add")
     return linear.default(dense, weight, None, "none", [], "").add_(start)
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for matrices, with no autograd, by the faster library."""
-    fast = type(left) is Tensor and pays(len(left), *right.shape, left.dtype, left.device)
-    return through_onednn(left, right) if fast else torch.mm(left, right)

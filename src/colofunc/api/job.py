@@ -1,7 +1,7 @@
 """What a runner asks of the compiler: a planned graph, and what becomes of its inputs and outputs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -34,11 +34,9 @@ class Job:
         self.planned.problem.fixed[placed := builder.place(value)] = layout
         return placed
 
-    def offload(self, offload: Offload | None, before: Sequence[Value], after: Sequence[Value]) -> None:
-        """Says which inputs and outputs are state. Lists of one length pair each tensor's old and new value."""
-        self.planned = dataclasses.replace(self.planned, offload=offload)
-        apart = [*((value, None) for value in before), *((None, value) for value in after)]
-        self.state = [*zip(before, after)] if len(before) == len(after) else [*apart]
+    def offload(self, offload: Offload | None, state: Iterable[tuple[Value | None, Value | None]]) -> None:
+        """Says which inputs and outputs are state: each tensor's old and new value, if it has both."""
+        self.planned, self.state = dataclasses.replace(self.planned, offload=offload), list(state)
 
     def build(self, sizes: dict[str, int], rank: int, device: torch.device, like: Built | None = None) -> Built:
         problem = self.planned.problem

@@ -129,7 +129,7 @@ class TrainStep:
         terms.check_layouts(first.result.opt_state, {leaf.path: leaf.moments for leaf in leaves[:count]}, mesh.shape)
         if offload := job.planned.offload:  # the first step brings to the device what a budget leaves there
             given = first.planned.problem.graph.inputs[: 0 if builder else count]
-            first.offload(Offload(offload.store), given, values_of(first.result))
+            first.offload(Offload(offload.store), _apart(given, values_of(first.result)))
         return first
 
     def _step_job(self, call: Call, mesh: Mesh, started: Sequence[bool] = ()) -> Job:
@@ -184,7 +184,7 @@ class TrainStep:
             owners = {axis: placement for axis, placement in fixed[leaf.value].items if isinstance(placement, Owned)}
             leaf.moments = Layout.of({**dict(leaf.moments.items), **owners})
         self._sharing.apply(leaves, mesh, [(x, fixed[x]) for x in values_of(state.opt_state)])
-        job.offload(plan.offload, [], [])
+        job.offload(plan.offload, [])
         floating = [leaf.value.dtype.is_floating_point for leaf in leaves]
         trained, given = self._trained.get(tree.flatten(state.params)[1], floating), dict(_by_path(grads))
 
@@ -203,11 +203,16 @@ class TrainStep:
         self, job: Job, state: TrainState, params: list[Param], call: Call, mesh: Mesh, metrics: Function | None
     ) -> tuple[TrainState, dict[str, Any]]:
         new, extra = append_update(job, self._optimizer, state, params, mesh.device, metrics)
-        job.offload(job.planned.offload, values_of(state), values_of(new))
+        before, after = values_of(state), values_of(new)  # an optimizer's state may grow
+        job.offload(job.planned.offload, zip(before, after) if len(before) == len(after) else _apart(before, after))
         if self._donate:
             successors = dict(zip(values_of(state.params), values_of(new.params)))
             job.donated = {x: successors.get(x) for x, form in zip(values_of(state), call.forms) if form.mesh}
         return new, extra
+
+
+def _apart(before: Sequence[Value], after: Sequence[Value]) -> list[tuple[Value | None, Value | None]]:
+    return [*((value, None) for value in before), *((None, value) for value in after)]
 
 
 def _by_path(abstract: Tree) -> list[tuple[str, Value]]:

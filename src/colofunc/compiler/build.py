@@ -13,12 +13,13 @@ from colofunc.compiler.fusions import fuse_kernels
 from colofunc.compiler.hoist import hoist_updates
 from colofunc.compiler.lower import Lowered, Lowering
 from colofunc.compiler.memory import Memory
+from colofunc.compiler.merge import merge_products
 from colofunc.compiler.overlap import bucket_bytes, overlap
 from colofunc.compiler.planning import Planned
 from colofunc.compiler.products import choose_products
 from colofunc.compiler.recompute import recompute
 from colofunc.compiler.regions import fuse_regions
-from colofunc.compiler.residency import Residency
+from colofunc.compiler.residency import Residency, gradients, stowed
 from colofunc.compiler.traffic import participants
 from colofunc.compiler.unroll import unroll
 from colofunc.core.mesh import coordinates
@@ -26,7 +27,7 @@ from colofunc.core.program import Group, Program, registers
 from colofunc.core.stores import Store
 from colofunc.graph import ops
 from colofunc.graph.cost import flops
-from colofunc.graph.ir import Graph, Node, Value, replace_values, viewed
+from colofunc.graph.ir import Graph, Node, Value, replace_values
 from colofunc.partition.partition import partition
 
 
@@ -68,17 +69,17 @@ def build(
     state_bytes = sum(math.prod(v.layout.local_shape(v.shape, space.sizes, {})) * v.dtype.itemsize for v in held)
     tasks = lowering.tasks if planned.offload else hoist_updates(lowering.tasks)  # the host's would hold up the device
     tasks = fuse_sums(overlap(tasks, bucket_bytes(state_bytes)), results)
+    tasks = merge_products(tasks, results)
     choose_products(tasks, device)
     given = [lowering.given(value) for value in graph.inputs]
     taken = {register for value in donated if (register := lowering.given(inputs[value]))}
-    saved = {x: node.args[1] for node in graph.nodes if node.op is ops.STOW for x in lowering.made[node.outputs[0]]}
+    saved, grads = stowed(graph, lowering), gradients(graph, lowering) if planned.offload else []
     if planned.inductor:
-        gradients = [x for value in _gradients(graph) for x in lowering.made[value]] if planned.offload else []
-        tasks = fuse_regions(tasks, [*results, *saved, *gradients])
+        tasks = fuse_regions(tasks, [*results, *saved, *registers(grads)])
     if saved or planned.offload:
         position = {value: index for index, value in enumerate(source.outputs)}
         pairs = [(old and lowering.given(inputs[old]), results[position[new]] if new else None) for old, new in state]
-        groups = [[x for x in pair if x and x.shape] for pair in pairs] + [lowering.made[x] for x in _gradients(graph)]
+        groups = [[x for x in pair if x and x.shape] for pair in pairs] + grads
         stored = {position[new] for _, new in state if new}
         residency = Residency(tasks, {*filter(None, given)}, taken, results, saved, [*filter(None, groups)], stored)
         offloaded, memory = residency.planned(planned.offload)
@@ -111,12 +112,6 @@ def _shared_graph(planned: Planned, device: torch.device) -> tuple[Graph, list[N
     for transform in planned.transforms:
         graph = transform.wire(graph, space.sizes, {inputs[value] for value in planned.params})
     return fuse_updates(graph), partitioned.fallbacks
-
-
-def _gradients(graph: Graph) -> set[Value]:
-    """What the update reads of the backward pass."""
-    read = {value for node in graph.nodes if node.origin.role == "update" for value in node.inputs}
-    return {viewed(value) for value in read if value.shape and value.node and value.node.origin.role == "backward"}
 
 
 def _undivided(graph: Graph, planned: Planned) -> Node | None:

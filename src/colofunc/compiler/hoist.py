@@ -4,7 +4,7 @@ Its gradient is then freed at once, so a rank never holds all of them. The order
 on what is the same for all ranks of a group.
 """
 
-from colofunc.compiler.task import Task
+from colofunc.compiler.task import Task, bases_of
 from colofunc.core.program import Register
 from colofunc.graph import adamw
 
@@ -17,12 +17,10 @@ def hoist_updates(tasks: list[Task]) -> list[Task]:
         if task in movable:
             movable.update(maker for x in task.reads if (maker := makers.get(x)) and maker.light)
 
-    bases: dict[Register, Register] = {}
+    bases = bases_of(task for task in tasks if task.renames and task.reads)
     last_read: dict[Register, int] = {}
     after: dict[Task, int] = {}  # the index of the task that each stands behind
     for index, task in enumerate(tasks):
-        if task.renames and task.reads:
-            bases[task.writes[0]] = bases.get(task.reads[0], task.reads[0])
         if task not in movable:
             last_read.update((bases.get(register, register), index) for register in task.reads)
     for index, task in enumerate(tasks):

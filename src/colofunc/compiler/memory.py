@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 import torch
 
-from colofunc.compiler.task import Task
+from colofunc.compiler.task import Task, last_uses
 from colofunc.core.program import Instruction, Move, Register, Start, Wait, registers
 
 
@@ -41,14 +41,7 @@ class Memory:
         self._buffers: dict[Register, _Buffer] = {}
         self._overlapping: set[Register] = set()  # views in which elements share memory
 
-        self._until = dict.fromkeys(filter(None, outputs), len(tasks))  # counting the uses of views
-        for index in reversed(range(len(tasks))):
-            task = tasks[index]
-            for register in task.reads:
-                self._until.setdefault(register, index)
-            if task.view:
-                base = task.reads[0]
-                self._until[base] = max(self._until[base], self._until.get(task.writes[0], index))
+        self._until = last_uses(tasks, outputs)
         self._waits = {task.reads[0]: task for task in tasks if isinstance(task.instruction.call, Wait)}
 
         for self._index, task in enumerate(tasks):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from colofunc.compiler.task import Task
+from colofunc.compiler.task import Task, bases_of
 from colofunc.core.program import Instruction, Move, Register, Wait
 from colofunc.core.stores import HOST, Store
 
@@ -104,10 +104,7 @@ class Stays:
 
 def _on_bases(tasks: list[Task], homes: Mapping[Register, Store], fixed: set[Any]) -> dict[Register, Store]:
     """To move a view would leave its base behind."""
-    bases: dict[Register, Register] = {}
-    for task in tasks:
-        if task.view and task.writes[0] not in fixed:
-            bases[task.writes[0]] = bases.get(task.reads[0], task.reads[0])
+    bases = bases_of(task for task in tasks if task.view and task.writes[0] not in fixed)
     return {bases.get(register, register): home for register, home in homes.items()}
 
 
@@ -226,5 +223,5 @@ def _renamed(task: Task, names: Mapping[Register, Register]) -> Task:
 
     old = task.instruction
     kwargs = {name: rename(item) for name, item in old.kwargs.items()}
-    instruction = Instruction(old.call, rename(old.args), rename(old.results), kwargs, old.source)
+    instruction = dataclasses.replace(old, args=rename(old.args), results=rename(old.results), kwargs=kwargs)
     return dataclasses.replace(task, instruction=instruction, overwrites=rename(task.overwrites))

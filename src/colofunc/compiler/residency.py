@@ -6,13 +6,29 @@ from dataclasses import dataclass
 
 import numpy
 
+from colofunc.compiler.lower import Lowering
 from colofunc.compiler.memory import Memory
 from colofunc.compiler.offload import Offloaded, Stays
 from colofunc.compiler.task import Task
+from colofunc.core.classes import Classes
 from colofunc.core.errors import Error
 from colofunc.core.program import Register
 from colofunc.core.stores import Store, amount
+from colofunc.graph import ops
+from colofunc.graph.ir import Graph, viewed
 from colofunc.graph.transform import Offload
+
+
+def stowed(graph: Graph, lowering: Lowering) -> dict[Register, Store]:
+    """The activations that wait off the device, and where."""
+    return {x: node.args[1] for node in graph.nodes if node.op is ops.STOW for x in lowering.made[node.outputs[0]]}
+
+
+def gradients(graph: Graph, lowering: Lowering) -> list[list[Register]]:
+    """For each thing that the update reads of the backward pass, the registers that hold it in turn."""
+    read = {value for node in graph.nodes if node.origin.role == "update" for value in node.inputs}
+    found = {viewed(value) for value in read if value.shape and value.node and value.node.origin.role == "backward"}
+    return [lowering.made[value] for value in found]
 
 
 @dataclass
@@ -73,20 +89,13 @@ class Residency:
 
     def _groups(self) -> list[list[Register]]:
         """The state that one update works on, in the order that they run."""
-        leaders: dict[Register, Register] = {}
-
-        def leader(register: Register) -> Register:
-            while leaders.setdefault(register, register) is not register:
-                leaders[register] = register = leaders[leaders[register]]
-            return register
-
+        classes = Classes[Register]()
         updates = [[x for x in (*task.reads, *task.writes) if x.shape] for task in self.tasks if task.anywhere]
         for together in (*updates, *self.state):
-            for register in together[1:]:
-                leaders[leader(register)] = leader(together[0])
-        groups: dict[Register, list[Register]] = {leader(together[0]): [] for together in updates if together}
+            classes.join(together)
+        groups: dict[Register, list[Register]] = {classes.leader(together[0]): [] for together in updates if together}
         for together in self.state:
-            groups.setdefault(leader(together[0]), []).extend(together)
+            groups.setdefault(classes.leader(together[0]), []).extend(together)
         return [group for group in groups.values() if group]
 
 

@@ -1,6 +1,6 @@
 """An instruction, with what the compiler's last passes must know of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -37,3 +37,24 @@ class Task:
     @property
     def writes(self) -> list[Register]:
         return registers(self.instruction.results)
+
+
+def bases_of(views: Iterable[Task]) -> dict[Register, Register]:
+    """For the result of each of these tasks, taken in their order, the register whose memory it shares."""
+    bases: dict[Register, Register] = {}
+    for task in views:
+        bases[task.writes[0]] = bases.get(task.reads[0], task.reads[0])
+    return bases
+
+
+def last_uses(tasks: list[Task], outputs: Iterable[Register | None]) -> dict[Register, int]:
+    """The index of the last task that reads each register, or a view of it. An output outlasts them all."""
+    until = dict.fromkeys(filter(None, outputs), len(tasks))
+    for index in reversed(range(len(tasks))):
+        task = tasks[index]
+        for register in task.reads:
+            until.setdefault(register, index)
+        if task.view:
+            base = task.reads[0]
+            until[base] = max(until[base], until.get(task.writes[0], index))
+    return until
