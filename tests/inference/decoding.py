@@ -27,6 +27,7 @@ def engine_of(config=GPT, params=None, **options):
     """Small blocks and steps, so that prompts span several of both. The cache starts as NaN."""
     options = {"block_size": 4, "step_tokens": 4, "max_length": 48} | options
     engine = cf.inference.Engine(config, params or params_of(config), **options)
+    engine._pipeline.allocate()
     for cache in cf.local(engine._pipeline.caches):
         cache.fill_(torch.nan)
     return engine

@@ -161,6 +161,6 @@ def test_ranks_with_different_requests_are_told():
 
     def work(mesh):
         with pytest.raises(cf.Error, match="ranks have different requests"):
-            engine_of(SHALLOW, params, mesh=mesh).generate([[cf.rank()]])
+            engine_of(SHALLOW, params, mesh=mesh).generate([[cf.rank()]], max_tokens=1)
 
     simulate({"tp": 2}, work, alike=True)

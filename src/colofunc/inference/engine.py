@@ -26,11 +26,19 @@ from colofunc.inference.scheduler import Scheduler, blocks_for
 from colofunc.inference.settings import Settings, number
 from colofunc.inference.tasks import Beams, Task
 from colofunc.inference.text import Text
+from colofunc.runtime import world
 
 Prompt = str | Sequence[int] | torch.Tensor
 
 _LENGTH = 4096  # for a model whose positions have no end
-_CACHE_BYTES = 1 << 30  # on each rank, unless `blocks` is given
+
+
+def _cache_bytes(mesh: Mesh) -> int:
+    """The most that a rank's cache takes unless `blocks` is given. A training state needs the rest."""
+    if mesh.device.type != "cuda":
+        return 1 << 30
+    own = torch.cuda.get_device_properties(mesh.device).total_memory // 10
+    return min(world.from_all(own)) if mesh.size > 1 else own
 
 
 class Stats(NamedTuple):
@@ -59,9 +67,9 @@ class Engine:
     model's `layouts` over "tp" and "ep", and by layers over "pp". Any other axis shares out the requests.
 
     With no `tokenizer`, prompts are tokens and texts are empty. `max_length` bounds a prompt and its completion: by
-    default the model's length, or 4096. The cache has `blocks` blocks of `block_size` tokens, by default up to 1 GiB a
-    rank. A step takes up to `step_tokens` tokens, of up to `max_sequences` sequences. `seed` keys the requests that
-    have none.
+    default the model's length, or 4096. The cache has `blocks` blocks of `block_size` tokens, by default in up to a
+    tenth of a GPU's memory, or 1 GiB on a CPU. A step takes up to `step_tokens` tokens, of up to `max_sequences`
+    sequences. `seed` keys the requests that have none.
     """
 
     def __init__(
@@ -101,11 +109,10 @@ class Engine:
         self._pipeline = Pipeline(self._decoder, self._params, self.mesh)
         if blocks is None:
             longest = -(-self.max_length // block_size)
-            blocks = max(
-                longest, min(max_sequences * longest, _CACHE_BYTES // self._pipeline.token_bytes // block_size)
-            )
+            affordable = _cache_bytes(self.mesh) // (self._pipeline.token_bytes * block_size)
+            blocks = max(longest, min(max_sequences * longest, affordable))
         self._blocks, self._block_size = blocks, block_size
-        self._pipeline.allocate(blocks, block_size, self.max_length, max_sequences, step_tokens)
+        self._pipeline.configure(blocks, block_size, self.max_length, max_sequences, step_tokens)
         self._scheduler = Scheduler(self._pipeline.lanes, blocks, block_size, max_sequences, step_tokens)
         self._tasks: dict[int, Task] = {}
         self._updates: list[Update] = []  # for the next step to give
@@ -236,18 +243,29 @@ class Engine:
         if any(x.cell.donated for x in self._leaves):
             raise Error("Engine: a training step has reused the params' memory. Set engine.params = state.params.")
         try:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # the cache outlives the caller's modes
                 results = self._pipeline.step(self._scheduler.batch(self._pipeline.stages))
-        except BaseException:  # an interrupt, say: what was in flight is lost, so the requests will feed it again
-            self._pipeline.clear()
-            self._scheduler.restart()
+            for row, pick in results:
+                if row.turn == row.task.turn:
+                    self._updates += (updates := row.task.take(row.branch, row.position, pick))
+                    self._generated += sum(len(update.tokens) for update in updates)
+                    if not row.task.branches:
+                        self._scheduler.remove(self._tasks.pop(row.task.request.id))
+        except BaseException:  # an interrupt, say
+            self._restart()
             raise
-        for row, pick in results:
-            if row.turn == row.task.turn:
-                self._updates += (updates := row.task.take(row.branch, row.position, pick))
-                self._generated += sum(len(update.tokens) for update in updates)
-                if not row.task.branches:
-                    self._scheduler.remove(self._tasks.pop(row.task.request.id))
+
+    def _restart(self) -> None:
+        self._pipeline.clear()
+        self._scheduler.restart()
+
+    def free_cache(self) -> None:
+        """Gives the cache's memory back until the next step, as for a training step in between.
+
+        Requests that are under way keep their tokens, and compute their keys again from the weights they then find.
+        """
+        self._restart()
+        self._pipeline.caches = []
 
     def _follow(self, prompts: Iterable[Prompt], settings: Settings | None, changes: Any) -> Generator[Any, None, None]:
         """Gives the list of requests, and then their updates. Those of other requests are kept for `step`."""

@@ -4,6 +4,7 @@ Layers that lie alike share their programs, so a new shape traces one layer howe
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from colofunc.api.function import apply
 from colofunc.api.jit import jit
 from colofunc.api.marks import constrain
-from colofunc.api.placed import Cell, Form, Placed, place_on
+from colofunc.api.placed import Cell, Form, Placed, form_of, place_on
 from colofunc.core import tree
 from colofunc.core.layout import REPLICATED, Layout, holders, owned
 from colofunc.core.mesh import Mesh
@@ -57,8 +58,9 @@ class BesideWeights(Transform):
 @dataclass(eq=False)
 class Part:
     weights: Params
-    rank: int  # on the pipeline's axis
-    straddles: bool  # whether a pipeline was cut inside it, so that it only starts on that rank
+    rank: int  # on the pipeline's axis: the one that has most of its weights,
+    entry: int  # and the one on which it starts
+    straddles: bool  # whether a pipeline was cut inside it
     idle: bool  # whether this process has no share in it
     compile: Callable[[], Callable[..., Placed]]
     # By the form of the input, with that of the result. Each `jit` sees one shape, so none warns of retracing.
@@ -72,8 +74,13 @@ class Part:
         return Placed(known[1], Cell(None), x.device) if self.idle else known[0](self.weights, x, *rest)
 
 
-def weights_by_part(params: Params, decoder: Decoder) -> list[Params]:
+def weights_by_part(params: Params, decoder: Decoder, axes: Axes, mesh: Mesh) -> list[Params]:
     first, last = ({name: params[name] for name in names} for names in (decoder.embed_reads, decoder.head_reads))
+    if "embed" in last:  # of a tied table's two owners, one looks tokens up and the other is the head
+        table = params["embed"]
+        for weights, rank in ((first, min(ranks_of(table, axes, mesh))), (last, max(ranks_of(table, axes, mesh)))):
+            layout = on_rank(table.form.layout, rank, axes, mesh)
+            weights["embed"] = Placed(form_of(table.form.shape, table.dtype, layout, mesh), table.cell, table.device)
     return [first, *params["layers"], last]
 
 
@@ -90,16 +97,20 @@ def parts_of(params: Params, decoder: Decoder, axes: Axes, mesh: Mesh) -> list[P
 
     parts: list[Part] = []
     shared: dict[Hashable, Any] = {}
-    here, rank = place_on(mesh).get(axes.stages or "", 0), 0
+    here = place_on(mesh).get(axes.stages or "", 0)
     functions: list[Callable[..., Tensor]] = [embed, *[block] * len(params["layers"]), head]
-    for fn, weights in zip(functions, weights_by_part(params, decoder)):
-        leaves = tree.leaves(weights)
-        common = set.intersection(*(set(ranks_of(x, axes, mesh)) for x in leaves))
-        rank = rank if rank in common or not common else min(common)
-        laid = apply("Engine()", BesideWeights(axes.stages, rank), fn)
+    for fn, weights in zip(functions, weights_by_part(params, decoder, axes, mesh)):
+        leaves, loads = tree.leaves(weights), Counter[int]()
+        for x in leaves:
+            loads.update(dict.fromkeys(ranks_of(x, axes, mesh), x.numel()))
+        rank = entry = loads.most_common(1)[0][0]
+        if straddles := loads[rank] < sum(x.numel() for x in leaves):
+            read_first = weights.get("attention_norm") or weights.get("norm") or weights["embed"]
+            entry = ranks_of(tree.leaves(read_first)[0], axes, mesh)[0]
+        laid = apply("Engine()", BesideWeights(axes.stages, entry), fn)
         compile = functools.partial(jit, laid, mesh=mesh, donate_argnums=(2,) if fn is block else ())
-        programs = shared.setdefault((fn, rank, *(x.form for x in leaves)), {})
-        parts.append(Part(weights, rank, not common, bool(common) and rank != here, compile, programs))
+        programs = shared.setdefault((fn, *(x.form for x in leaves)), {})
+        parts.append(Part(weights, rank, entry, straddles, not straddles and rank != here, compile, programs))
     return parts
 
 

@@ -4,11 +4,12 @@ Each step moves every batch in flight on by one stage, so a pipeline's stages al
 Without a pipeline there is one stage, and a batch is through in one step.
 """
 
+import itertools
 import math
 import zlib
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -23,7 +24,7 @@ from colofunc.core.spec import layout_of
 from colofunc.inference import sampling
 from colofunc.inference.attention import Pages
 from colofunc.inference.decoders import Decoder, Params
-from colofunc.inference.parts import cache_rank, on_rank, parts_of, weights_by_part
+from colofunc.inference.parts import Part, cache_rank, on_rank, parts_of, weights_by_part
 from colofunc.inference.scheduler import Batch, Row
 from colofunc.inference.weights import axes_of, wrap
 
@@ -32,6 +33,25 @@ def padded(count: int, most: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: few shapes, and at most a third of any is padding."""
     power = 1 << (count - 1).bit_length()
     return min(most, power * 3 // 4 if count <= power * 3 // 4 else power)
+
+
+class _Stage(NamedTuple):
+    """Indices of parts that are mostly on one rank. From `alone` up to `shared`, they need no other."""
+
+    start: int
+    alone: int
+    shared: int
+    end: int
+
+
+def _stages(parts: list[Part]) -> list[_Stage]:
+    stages = []
+    for _, run in itertools.groupby(range(len(parts)), lambda index: parts[index].rank):
+        indices = list(run)
+        start, end = indices[0], indices[-1] + 1
+        alone = start + parts[start].straddles
+        stages.append(_Stage(start, alone, next((i for i in range(alone, end) if parts[i].straddles), end), end))
+    return stages
 
 
 @dataclass(eq=False)
@@ -60,15 +80,13 @@ class Pipeline:
             layout_of(dict.fromkeys(axes, 0), (self.lanes,), self._sizes)
             for axes in (self._axes.lanes, self._axes.data)
         )
+        self._entries = [on_rank(self._by_data, part.entry, self._axes, mesh) for part in self._parts]
         self._lane = int(self._by_lane.positions((self.lanes,), 0, self._sizes, self._at))
         key = params["layers"][0]["attention"]["key"]["weight"]
         self._dtype, self._heads = key.dtype, (len(key) // decoder.head_width, decoder.head_width)
 
-        self._stages: list[list[int]] = [[0]]  # a stage ends with its rank's parts, or with one that straddles two
-        for index, (before, part) in enumerate(zip(self._parts, self._parts[1:]), 1):
-            if before.straddles or part.rank != before.rank:
-                self._stages.append([])
-            self._stages[-1].append(index)
+        self.caches: list[Placed] = []
+        self._stages = _stages(self._parts)
         self._flights: deque[_Flight | None] = deque([None] * self.stages, self.stages)
 
     @property
@@ -81,27 +99,28 @@ class Pipeline:
         heads = self._heads[0] // math.prod(self._sizes[axis] for axis in self._axes.heads)
         return 2 * heads * self._heads[1] * self._dtype.itemsize * max(map(self._homes.count, self._homes))
 
-    def allocate(self, blocks: int, block_size: int, max_length: int, max_sequences: int, step_tokens: int) -> None:
+    def configure(self, blocks: int, block_size: int, max_length: int, max_sequences: int, step_tokens: int) -> None:
         self._size, self._width = block_size, -(-max_length // block_size)
         self._sequences, self._tokens = max_sequences, step_tokens
-        shape, split = (
-            (self.lanes, 2, blocks, block_size, *self._heads),
-            Layout.of(self._by_lane.splits() | self._axes.heads.splits()),
-        )
-        local = split.local_shape(shape, self._sizes, self._at)
-        self.caches = []
-        for home in self._homes:
-            layout = on_rank(split, home, self._axes, self._mesh)
-            piece = torch.empty(local, dtype=self._dtype, device=self._device) if layout.holds(self._at) else None
-            self.caches.append(wrap(piece, shape, self._dtype, layout, self._mesh, self._device))
+        self._cache_shape = (self.lanes, 2, blocks, block_size, *self._heads)
         self._turns: tuple[Tensor, ...] = ()
         if self._decoder.angles:
             angles = self._decoder.angles(torch.arange(max_length, device=self._device), self._dtype)
             self._turns = angles.cos(), angles.sin()
 
+    def allocate(self) -> None:
+        """Makes each layer's cache, on the ranks that run its attention."""
+        split, shape = Layout.of(self._by_lane.splits() | self._axes.heads.splits()), self._cache_shape
+        local, caches = split.local_shape(shape, self._sizes, self._at), []
+        for home in self._homes:
+            layout = on_rank(split, home, self._axes, self._mesh)
+            piece = torch.empty(local, dtype=self._dtype, device=self._device) if layout.holds(self._at) else None
+            caches.append(wrap(piece, shape, self._dtype, layout, self._mesh, self._device))
+        self.caches = caches
+
     def swap(self, params: Params) -> None:
         """For params that lie as the old ones did."""
-        for part, weights in zip(self._parts, weights_by_part(params, self._decoder)):
+        for part, weights in zip(self._parts, weights_by_part(params, self._decoder, self._axes, self._mesh)):
             part.weights = weights
 
     def clear(self) -> None:
@@ -110,19 +129,18 @@ class Pipeline:
 
     def step(self, batch: Batch | None) -> list[tuple[Row, sampling.Pick]]:
         """Starts a batch, and gives the results of the one that leaves the last stage."""
+        if not self.caches:
+            self.allocate()
         self._flights.appendleft(self._start(batch) if batch else None)
         busy = [(stage, flight) for stage, flight in zip(self._stages, self._flights) if flight]
-        # First all that a stage does alone, then all that needs its neighbour, so that none waits for another's work.
-        for stage, flight in busy:
-            for index in stage[: -1 if self._parts[stage[-1]].straddles else None]:
-                self._run(index, flight)
+        # All stages work alone at the same time. Otherwise one would wait for a neighbour that is still at work.
+        for phase in range(3):
+            for stage, flight in reversed(busy):
+                for index in range(stage[phase], stage[phase + 1]):
+                    self._run(index, flight)
         for stage, flight in reversed(busy):
-            if self._parts[stage[-1]].straddles:
-                self._run(stage[-1], flight)
-            if stage is not self._stages[-1]:
-                layout = on_rank(self._by_data, self._parts[stage[-1] + 1].rank, self._axes, self._mesh)
-                if flight.x.form.layout != layout:
-                    flight.x = _moved([flight.x], [layout], plain=False)[0]
+            if stage.end < len(self._parts):
+                self._bring(flight, stage.end)
         last, self._flights[-1] = self._flights[-1], None
         return self._results(last) if last and last.rows else []
 
@@ -164,11 +182,18 @@ class Pipeline:
             zlib.crc32(tokens.tobytes() + positions.tobytes()),
         )
 
+    def _bring(self, flight: _Flight, index: int) -> None:
+        """Sends the residual stream to where a part starts, unless it is there."""
+        if flight.x.form.layout != (layout := self._entries[index]):
+            flight.x = _moved([flight.x], [layout], plain=False)[0]
+
     def _run(self, index: int, flight: _Flight) -> None:
         part = self._parts[index]
         if index == 0:
             flight.x = part(flight.x, flight.positions)
-        elif index <= len(self.caches):
+            return
+        self._bring(flight, index)
+        if index <= len(self.caches):
             cache = self.caches[index - 1]
             if flight.copies is not None and (piece := cache.cell.get()) is not None:
                 piece.index_copy_(2, flight.copies[1], piece.index_select(2, flight.copies[0]))

@@ -20,13 +20,13 @@ class Text:
         self.stopped = False
         self._decode, self._stops = tokenizer.decode if tokenizer else lambda _: "", stops
         self._held = ""  # it could be the start of a stop string
-        self._context: tuple[int, ...] = ()
         self._settle(tuple(prompt[-_CONTEXT:]))
 
     def _settle(self, tokens: tuple[int, ...]) -> None:
         """Later tokens are decoded after these, whose own text is behind us."""
-        text = self._decode(tokens)
-        self._context, self._taken = ((), 0) if text.endswith(_BROKEN) else (tokens, len(text))
+        while (text := self._decode(tokens)).endswith(_BROKEN):  # they start or end inside a character
+            tokens = tokens[1:]
+        self._context, self._taken = tokens, len(text)
         self._open: tuple[int, ...] = ()
 
     def add(self, token: int) -> str:
