@@ -159,7 +159,8 @@ def _environment(device: torch.device) -> bool:
         identity = str(gpu.uuid)
     places, versions, gpus = zip(*_from_all((f"{platform.node()}, {hardware}", software, identity)))
     say(f"{', '.join(f'{name} {version}' for name, version in software.items())}, on {sys.platform}")
-    say(" ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)))
+    shown = sorted(name for name in os.environ if name.startswith(_VARIABLES) and not name.endswith("_KEY"))
+    say(" ".join(f"{name}={os.environ[name]}" for name in shown))
     say("".join(f"rank {rank}: {place}\n" for rank, place in enumerate(places)))
     faults = [
         f"rank {rank} has {name} {own.get(name)}, and rank 0 has {versions[0].get(name)}"

@@ -98,11 +98,11 @@ def build(settings: Settings, config: dict[str, Any], mesh: cf.Mesh, resumed: bo
         return {name: torch.zeros(x.shape, dtype=x.dtype) for name, x in shapes.items()}
 
     layouts = _layouts(module, shapes) if "tp" in mesh.shape else {}
-    params = blank if resumed else _weights(settings.model, shapes)
+    params = blank if resumed else weights(settings.model, shapes)
     return Model(params, loss, lambda params, tokens: infer(params, input_ids=tokens).logits, layouts)
 
 
-def _weights(name: str, shapes: dict[str, Tensor]) -> dict[str, Tensor]:
+def weights(name: str, shapes: dict[str, Tensor]) -> dict[str, Tensor]:
     params = cf.checkpoint.load(name, like=shapes, lazy=True, partial=True)  # the files may hold other heads too
     if missing := [key for key, x in params.items() if x.is_meta]:
         raise cf.Error(f"--model: {name} lacks {len(missing)} weights of its language model, such as {missing[0]}.")

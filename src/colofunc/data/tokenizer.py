@@ -61,6 +61,14 @@ class Tokenizer:
         return {token.content: number for number, token in added.items() if token.special}
 
     @property
+    def start(self) -> tuple[int, ...]:
+        """The special tokens that transformers puts before a text, as it does for Llama. `encode` does not."""
+        if self.name in _OURS:
+            return ()
+        marked = self._loaded[0].encode("a")
+        return tuple(marked.ids[: [*marked.special_tokens_mask, 0].index(0)])
+
+    @property
     def end(self) -> int | None:
         """The special token that ends a document, if there is one."""
         return self._role(*_END)

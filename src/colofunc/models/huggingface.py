@@ -19,13 +19,18 @@ def from_huggingface(model: torch.nn.Module) -> tuple[Any, Params]:
     `model` is a `GPT2LMHeadModel`, a `LlamaForCausalLM` or a `MixtralForCausalLM`. A setting that would change the
     logits, and that our models lack, is an error.
     """
+    config, params = viewed(model)
+    return config, tree.map_tensors(lambda x: x.detach().clone(memory_format=torch.contiguous_format), params)
+
+
+def viewed(model: torch.nn.Module) -> tuple[Any, Params]:
+    """Likewise, but each leaf is a parameter of `model`, or a view: its transpose, or one of its equal parts."""
     convert = {"GPT2LMHeadModel": _gpt, "LlamaForCausalLM": _llama, "MixtralForCausalLM": _llama}
     if (name := type(model).__name__) not in convert:
         raise Error(f"from_huggingface(): expected one of {', '.join(convert)}, not a {name}. {_REMEDY}")
     if adapted := [path for path, part in model.named_modules() if hasattr(part, "base_layer")]:
         raise Error(f"from_huggingface(): these layers have adapters:{listing(adapted)}Merge them first. {_REMEDY}")
-    config, params = convert[name](model)
-    return config, tree.map_tensors(lambda x: x.detach().clone(memory_format=torch.contiguous_format), params)
+    return convert[name](model)
 
 
 def _require(settings: dict[str, Any], **supported: tuple[Any, ...]) -> None:
@@ -39,8 +44,9 @@ def _own(module: Any) -> Params:
 
 def _gpt(model: Any) -> tuple[gpt.Config, Params]:
     theirs, body = model.config, model.transformer
+    head, table = model.lm_head.weight, body.wte.weight
     _require(
-        theirs.to_dict() | {"tie_word_embeddings": torch.equal(model.lm_head.weight, body.wte.weight)},
+        theirs.to_dict() | {"tie_word_embeddings": head is table or (not head.is_meta and torch.equal(head, table))},
         activation_function=("gelu", "gelu_new", "gelu_pytorch_tanh"),
         scale_attn_weights=(True,),
         scale_attn_by_inverse_layer_idx=(False,),

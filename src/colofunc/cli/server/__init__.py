@@ -1,0 +1,1 @@
+"""What `colofunc serve` runs. Only that command imports it, since it needs FastAPI and uvicorn."""
