@@ -93,11 +93,12 @@ def layers(bench: Bench) -> Iterator[Case]:
         trained=2,
         liger=lambda liger, *args: liger.liger_rope(*args),
     )
+    side = bench.size(2048, 5)
     yield Case(
         "masked_softmax",
         lambda: [
-            normal(2, heads, length // 2, length // 2),
-            torch.arange(length // 2, device=bench.device) % 8 != 1,
+            normal(2, heads, side, side),
+            torch.arange(side, device=bench.device) % 8 != 1,
         ],
         lambda x, mask: ck.masked_softmax(x, mask, scale=0.5),
         lambda x, mask: (x * 0.5).masked_fill(~mask, -math.inf).softmax(-1),

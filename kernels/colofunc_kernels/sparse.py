@@ -26,10 +26,9 @@ class _Bucket(NamedTuple):
     """Problems of one shape, for a batched matmul. In each, some blocks of queries meet some blocks of keys."""
 
     heads: Tensor
-    empty: Tensor  # the blocks that their layout leaves out
     rows: Tensor  # [problems, blocks of queries]
     columns: Tensor  # [problems, blocks of keys]
-    ragged: int  # how many of the last columns may be hidden in part
+    hidden: Tensor  # bool [problems, queries, the last keys]: the blocks that are not seen whole come last
 
 
 def _problems(grid: numpy.ndarray, block: int) -> Iterator[list[int]]:
@@ -47,7 +46,14 @@ def _problems(grid: numpy.ndarray, block: int) -> Iterator[list[int]]:
     yield from [rows] if rows else []
 
 
-@functools.lru_cache(64)
+def _hidden(grid: Any, rows: Any, columns: Any, pattern: Pattern, length: int, causal: bool) -> numpy.ndarray:
+    block, (before, after) = pattern.block, pattern.reach(length, causal)
+    own, others = ((x[:, :, None] * block + numpy.arange(block)).reshape(len(x), -1) for x in (rows, columns))
+    own, others = own[:, :, None], others[:, None]
+    return ~grid[own // block, others // block] | (others < own - before) | (others > own + after) | (others >= length)
+
+
+@functools.lru_cache(16)
 def _buckets(pattern: Pattern, length: int, causal: bool, heads: tuple[int, ...], device: Any) -> list[_Bucket]:
     layouts, block, (before, after) = table(pattern, length, causal), pattern.block, pattern.reach(length, causal)
     found = []
@@ -58,12 +64,11 @@ def _buckets(pattern: Pattern, length: int, causal: bool, heads: tuple[int, ...]
             ragged = ~grid[rows].all(0)[columns] | (columns * block < (rows[-1] + 1) * block - 1 - before)
             ragged |= (columns + 1) * block > min(length, rows[0] * block + after + 1)
             shapes[len(rows), len(columns)].append((rows, columns[ragged.argsort(kind="stable")], ragged.sum()))
-        own = [at for at, head in enumerate(heads) if head % len(layouts) == layout]
-        shared = torch.tensor(own, device=device), torch.tensor(~grid, device=device)
+        own = torch.tensor([at for at, head in enumerate(heads) if head % len(layouts) == layout], device=device)
         for problems in shapes.values():
-            *indices, counts = map(numpy.array, zip(*problems))
-            first, second = (torch.tensor(x, device=device) for x in indices)
-            found.append(_Bucket(*shared, first, second, int(counts.max())))
+            tops, lefts, counts = map(numpy.array, zip(*problems))
+            hidden = _hidden(grid, tops, lefts[:, lefts.shape[1] - counts.max() :], pattern, length, causal)
+            found.append(_Bucket(own, *(torch.tensor(x, device=device) for x in (tops, lefts, hidden))))
     return found
 
 
@@ -91,26 +96,17 @@ class _Blocks:
         for bucket in plan(self._pattern, self._length, causal, heads or tuple(range(self._heads)), device):
             key_heads = bucket.heads // (self._heads // self._key_heads)
             firsts = entries * self._heads + bucket.heads, entries * self._key_heads + key_heads
-            indices = [(x.view(-1, 1, 1) * self._count + at).flatten(0, 1) for x, at in zip(firsts, bucket[2:4])]
+            indices = [(x.view(-1, 1, 1) * self._count + at).flatten(0, 1) for x, at in zip(firsts, bucket[1:3])]
+            indices.append(torch.arange(len(indices[0]), device=device) % len(bucket.rows))
             each = bucket.columns.shape[1] * block * (bucket.rows.shape[1] * block + self.k.shape[2] + self.v.shape[2])
-            for rows, columns in zip(*(x.split(max(1, _ELEMENTS[self.q.is_cpu] // each)) for x in indices)):
+            for rows, columns, which in zip(*(x.split(max(1, _ELEMENTS[self.q.is_cpu] // each)) for x in indices)):
                 q, k, v = _gathered(self.q, rows), _gathered(self.k, columns), _gathered(self.v, columns)
                 scores = q @ k.mT
-                if bucket.ragged:
-                    hidden = self._hidden(bucket.empty, rows, columns[:, -bucket.ragged :], causal)
-                    scores[:, :, -bucket.ragged * block :].masked_fill_(hidden, -math.inf)
+                if ragged := bucket.hidden.shape[2]:
+                    scores[:, :, -ragged:].masked_fill_(bucket.hidden.index_select(0, which), -math.inf)
                 if self._mask is not None:
                     scores += _gathered(self._mask, columns).mT
                 yield rows, columns, scores, q, k, v
-
-    def _hidden(self, empty: Tensor, rows: Tensor, columns: Tensor, causal: bool) -> Tensor:
-        block, (before, after) = self._pattern.block, self._pattern.reach(self._length, causal)
-        rows, columns = rows[:, :, None, None, None] % self._count, columns[:, None, None, :, None] % self._count
-        within = torch.arange(block, device=rows.device)
-        own, others = rows * block + within[:, None, None], columns * block + within
-        last = (own + after).clamp_(max=self._length - 1).masked_fill(empty[rows, columns], -1)
-        hidden = others > last if before >= self._length else (others > last) | (others < own - before)
-        return hidden.flatten(3).flatten(1, 2)
 
 
 def _gathered(blocks: Tensor, index: Tensor) -> Tensor:
