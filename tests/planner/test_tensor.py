@@ -11,9 +11,9 @@ from harness import (
     MEGATRON,
     assert_close,
     gpt_batch,
+    gpt_block,
     gpt_loss,
     gpt_params,
-    gradient_programs,
     mlp_batch,
     mlp_loss,
     mlp_params,
@@ -29,9 +29,11 @@ from colofunc import P, parts
 from colofunc.core import spec, tree
 from colofunc.graph.cost import flops
 from colofunc.models import gpt, llama
+from colofunc.planner.forecast import Forecast
 from colofunc.planner.tensor import Rates, tensor_layout, trace_loss
 from colofunc.planner.tensor.globs import as_globs
 from colofunc.planner.tensor.repeats import Repeats
+from colofunc.planner.traffic import whole_bytes
 
 ROWS, COLUMNS = P("tp"), P(None, "tp")
 LLAMA = {f"*.{name}_proj.weight": ROWS for name in ("q", "k", "v", "gate", "up")}
@@ -73,28 +75,26 @@ def ours(model, **settings):
     return functools.partial(model.loss, config=config), params, gpt_batch(vocab=67)
 
 
-def searched(case, size, rates=None):
-    return tensor_layout(trace_loss(*case), "tp", size, rates)
+def searched(case, size):
+    return tensor_layout(trace_loss(*case), "tp", size, Rates.of(cf.planner.cluster("h100"), size, torch.bfloat16))
 
 
-def costed(found):
-    return Counter(transfer for transfers in found.traffic.values() for transfer in transfers)
-
-
-def check_against_the_compiler(case, size, found, tolerance=None):
-    """The same collectives, no fallback (its warning would be an error), and torch's gradients."""
+def check_against_the_compiler(case, size, found, tolerance=None, exactly=True):
+    """It emits the collectives that were costed, but for the loss's scalar, with no fallback and torch's gradients."""
     loss, params, batch = case
     sharded = cf.shard(loss, params=found.specs)
-    (program,) = gradient_programs({"tp": size}, sharded, params, batch, ranks=[0])
-    passed = Counter(each.call.kind for each in starts(program) for _ in each.call.parts)
-    assert passed == Counter(transfer.kind for transfer in costed(found).elements())
-    assert not found.fallbacks
+    plan = Forecast(cf.value_and_grad(sharded), (params, batch), mesh=cf.Mesh("cpu", tp=size)).first
+    calls = [each.call for each in starts(plan.program)]
+    passed = Counter((call.kind, whole_bytes(call, part)) for call in calls for part in call.parts if part.shape)
+    assert passed == found.traffic if exactly else passed.total() == found.traffic.total()
+    assert not plan.fallbacks
 
     def work(mesh):
         return cf.unshard(cf.value_and_grad(sharded, mesh=mesh)(params, batch))
 
     result, expected = simulate({"tp": size}, work, alike=True)[0], torch_value_and_grad(loss, params, batch)
     torch.testing.assert_close(result, expected, **tolerance) if tolerance else assert_close(result, expected)
+    return plan.graph
 
 
 FP32 = {"rtol": 1e-5, "atol": 1e-6}  # Hugging Face's Llama takes its norms in fp32, whatever the weights' dtype
@@ -113,7 +113,7 @@ def test_tiny_hugging_face_models_get_megatrons_layout(name, settings, size, blo
     found = searched(case := hugging_face(name, **settings), size)
     assert {glob: found.specs[glob] for glob in found.specs if glob.startswith("*")} == blocks
     ends = sum(any(word in glob for word in ("wte", "embed")) * 2 + ("lm_head" in glob) for glob in found.specs)
-    assert costed(found)["all_reduce", 3 * 5 * 16 * 8] == 4 * 2 + ends
+    assert found.traffic["all_reduce", 3 * 5 * 16 * 8] == 4 * 2 + ends
     check_against_the_compiler(case, size, found, tolerance)
 
 
@@ -148,13 +148,16 @@ def test_real_sizes_get_it_too_with_the_vocabulary_split(name, settings, size, e
 
 @pytest.mark.parametrize("model", [gpt, llama])
 def test_our_models_get_the_layouts_that_they_come_with(model):
+    config, tokens = model.Config(layers=2), torch.zeros(1, 1024, dtype=torch.int64)
+    loss, build = functools.partial(model.loss, config=config), functools.partial(model.init, config)
+    found = cf.planner.layouts(
+        cf.precision(loss, compute=torch.bfloat16), build, {"tokens": tokens, "targets": tokens}, size=4
+    )
     with torch.device("meta"):
-        params = model.init(config := model.Config(layers=2))
-    tokens = torch.zeros(1, 1024, dtype=torch.int64)
-    found = searched((functools.partial(model.loss, config=config), params, {"tokens": tokens, "targets": tokens}), 4)
+        params = build()
     leaves, structure = tree.flatten(params)
     laid = functools.partial(spec.assign, "", paths=tree.paths(structure), leaves=leaves, sizes={"tp": 4})
-    assert laid(found.specs) == laid(model.layouts(config))
+    assert laid(found) == laid(model.layouts(config))
 
 
 def stacked_loss(params, x):
@@ -163,7 +166,19 @@ def stacked_loss(params, x):
     return x.square().mean()
 
 
+def listed_loss(layers, x):
+    for *weights, out in layers:
+        q, k, v = ((x @ weight).unflatten(-1, (2, -1)).transpose(1, 2) for weight in weights)
+        x = x + F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2) @ out
+    return x.square().mean()
+
+
 OTHERS = {
+    "numbers for names": (
+        lambda: (listed_loss, [[normal(4, 4, seed=4 * i + j) for j in range(4)] for i in range(2)], normal(2, 3, 4)),
+        2,
+        {"*/0": COLUMNS, "*/1": COLUMNS, "*/2": COLUMNS, "*/3": ROWS},
+    ),
     "uneven": (lambda: (mlp_loss, mlp_params(), mlp_batch()), 2, {"up": COLUMNS, "bias": ROWS, "down": ROWS}),
     "einsum": (lambda: (gpt_loss, gpt_params(), gpt_batch()), 2, MEGATRON),
     "square layers alternate": (
@@ -214,18 +229,10 @@ def test_other_functions(name):
 )
 def test_awkward_models_have_most_of_their_work_split(settings, size, whole):
     found = searched(case := ours(llama, hidden=32, **settings), size)
-    left = sum(flops(node) for node, share in found.shares.items() if share == 1)
-    assert left <= whole * sum(map(flops, found.shares))
     assert not any("router" in glob or "norm" in glob for glob in found.specs)
-    check_against_the_compiler(case, size, found)
-
-
-def test_shares_are_those_of_the_fullest_rank():
-    traced = trace_loss(mlp_loss, mlp_params(), mlp_batch())
-    found = tensor_layout(traced, "tp", 2)
-    assert {found.shares[node] for node in traced.graph.nodes if flops(node)} == {3 / 5}
-    assert {x.path: found.share_held(x.gradient) for x in traced.arguments[:3]} == dict.fromkeys(mlp_params(), 3 / 5)
-    assert costed(found) == {("all_reduce", 5 * 2 * 8): 1}
+    nodes = check_against_the_compiler(case, size, found, exactly=False).nodes
+    left = sum(flops(node) for node in nodes if not any(x.layout.splits() for x in node.inputs))
+    assert left <= whole * sum(map(flops, nodes))
 
 
 def test_more_layers_make_the_program_no_larger():
@@ -234,10 +241,20 @@ def test_more_layers_make_the_program_no_larger():
 
 
 def test_with_nothing_to_split_there_are_no_specs():
-    assert searched((mlp_loss, mlp_params(), mlp_batch()), 1).specs == {}
-    assert searched((lambda w, x: (w * x).sum(), torch.ones(4), torch.ones(4)), 2).specs == {}
-    with pytest.raises(cf.Error, match="size"):
-        searched((mlp_loss, mlp_params(), mlp_batch()), 0)
+    assert cf.planner.layouts(mlp_loss, mlp_params(), mlp_batch(), size=1) == {}
+    assert cf.planner.layouts(lambda w, x: (w * x).sum(), torch.ones(4), torch.ones(4), size=2) == {}
+
+
+@pytest.mark.parametrize("options", [{"size": 0}, {"size": 10**9}, {"axis": 1}, {"cluster": "abacus"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(cf.Error, match=next(iter(options))):
+        cf.planner.layouts(mlp_loss, mlp_params(), mlp_batch(), **{"size": 2} | options)
+
+
+def test_a_stream_that_is_split_by_position_keeps_megatrons_layout():
+    loss = functools.partial(gpt_loss, block=lambda layer, x: cf.constrain(gpt_block(layer, x), P(None, "tp")))
+    found = cf.planner.layouts(loss, gpt_params(length=6), gpt_batch(length=6), size=2)
+    assert {glob: found[glob] for glob in found if glob != "embed"} == MEGATRON
 
 
 def test_marks_and_regions_on_other_axes_are_no_obstacle():

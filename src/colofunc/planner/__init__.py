@@ -5,6 +5,7 @@ from colofunc.planner.layers import Layer
 from colofunc.planner.plan import Plan
 from colofunc.planner.prediction import Prediction, predict
 from colofunc.planner.presets import DEVICES, LINKS, cluster
+from colofunc.planner.tensor import layouts
 
 __all__ = [
     "DEVICES",
@@ -17,5 +18,6 @@ __all__ = [
     "Plan",
     "Prediction",
     "cluster",
+    "layouts",
     "predict",
 ]

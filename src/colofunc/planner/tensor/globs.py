@@ -46,7 +46,7 @@ def _patterns(path: str) -> Iterator[str]:
         cuts = [found.start() for found in re.finditer(r"[./]", path) if found.start() >= indices[0].end()]
         patterns = [f"*{path[cut:]}" for cut in reversed(cuts) if path[cut + 1 :] not in ("weight", "bias")]
         patterns += [] if patterns else [path]
-        patterns += [pattern_of(path), path]
+        patterns += [pattern_of(path, indices), path]
         start, end = indices[-1].span()
         patterns.append(f"{path[:start]}*[{'13579' if int(path[end - 1]) % 2 else '02468'}]{path[end:]}")
     for pattern in patterns or [path]:

@@ -23,12 +23,12 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Rates:
-    """The speeds that a layout is chosen for. The defaults are roughly what H100s on NVLink achieve."""
+    """The speeds that a layout is chosen for."""
 
-    flops: float = 6e14  # a second, in matmuls
-    memory: float = 2.5e12  # bytes a second
-    bandwidth: float = 3e11  # bytes a second that a rank sends
-    latency: float = 1e-5  # seconds a collective
+    flops: float  # a second, in matmuls
+    memory: float  # bytes a second
+    bandwidth: float  # bytes a second that a rank sends
+    latency: float  # seconds a collective
 
     @staticmethod
     def of(cluster: Cluster, size: int, dtype: torch.dtype | str) -> "Rates":

@@ -59,21 +59,24 @@ class _Program:
         return None if found.x is None else {name for name, column in self.columns.items() if found.x[column] > 0.5}
 
 
-def solve(repeats: Repeats, line: Line) -> dict[int, Split]:
-    """The split of each kind of leaf that has one."""
+def solve(repeats: Repeats, line: Line) -> tuple[dict[int, Split], Counter[Transfer]]:
+    """The split of each kind of leaf that has one, and the collectives that follow."""
     leaves = candidates(repeats, line)
     if all(len(options) == 1 for options in leaves.values()):
-        return {}
+        return {}, Counter()
     offered = dict(leaves)
     rows, program = tables(repeats, line, offered), _Program()
     unit = line.seconds(Transfer("all_reduce", 1 << 10))
     _add_placements(program, repeats, line, offered, unit)
     _add_sites(program, repeats, line, offered, rows)
-    _add_traffic(program, repeats, line, rows)
-    chosen = program.solved(unit) or set()
-    return {
-        kind: p for kind, options in leaves.items() for p in options if isinstance(p, Split) and (kind, p) in chosen
-    }
+    moves = _add_traffic(program, repeats, line, rows)
+    chosen, traffic = program.solved(unit) or set(), Counter[Transfer]()
+    for name, transfers in moves.items():
+        traffic.update(transfers * (name in chosen))
+    for site, table in rows.items():
+        traffic.update(x for row, (_, its) in enumerate(table) if (site, row) in chosen for x in its.inner * site.count)
+    splits = {kind: p for kind, own in leaves.items() for p in own if isinstance(p, Split) and (kind, p) in chosen}
+    return splits, traffic
 
 
 def _add_placements(
@@ -142,8 +145,14 @@ def _work(repeats: Repeats, line: Line) -> dict[Site, tuple[float, float]]:
     return {site: (time, 0 if site in minor else time * (factor - 1)) for site, time in seconds.items()}
 
 
-def _add_traffic(program: _Program, repeats: Repeats, line: Line, rows: dict[Site, list[Row]]) -> None:
-    """A value is moved once for all its readers, and the terms of its gradient are added up before they are."""
+def _add_traffic(
+    program: _Program, repeats: Repeats, line: Line, rows: dict[Site, list[Row]]
+) -> dict[Hashable, list[Transfer]]:
+    """A value is moved once for all its readers, and the terms of its gradient are added up before they are.
+
+    Gives the collectives that each of the new variables stands for.
+    """
+    moves: dict[Hashable, list[Transfer]] = {}
     readers: dict[tuple[str, Value], dict[tuple[Site, int], None]] = defaultdict(dict)
     for node, site in repeats.sites.items():
         for slot, value in enumerate(node.inputs):
@@ -161,4 +170,6 @@ def _add_traffic(program: _Program, repeats: Repeats, line: Line, rows: dict[Sit
             for transfer, columns in needing.items():
                 if (name := (way, sharing, transfer)) not in program.columns:
                     program.add(name, count * line.seconds(transfer))
+                    moves[name] = [transfer] * count
                 program.require([program.columns[name]], columns, 0, 1)
+    return moves

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -22,9 +22,9 @@ def indices_in(path: str) -> list[re.Match[str]]:
     return list(_INDEX.finditer(path)) or list(_DIGITS.finditer(path))[:1]
 
 
-def pattern_of(path: str) -> str:
-    """The path with `*` for each of those numbers."""
-    for index in reversed(indices_in(path)):
+def pattern_of(path: str, indices: list[re.Match[str]]) -> str:
+    """The path with `*` for each of these numbers."""
+    for index in reversed(indices):
         path = f"{path[: index.start()]}*{path[index.end() :]}"
     return path
 
@@ -44,16 +44,18 @@ class Repeats:
     """The forward nodes that depend on the params. All values of one kind get the same placement.
 
     A leaf's kind is its shape and its path without the layer's number. A value's is that of the last weight on its way,
-    with the ops since then. With `tied` off, only leaves are tied.
+    with the ops since then.
     """
 
-    def __init__(self, traced: Traced, tied: bool = True) -> None:
+    def __init__(self, traced: Traced) -> None:
         graph = traced.graph
         self.traced = traced
         self.fed = graph.downstream(argument.used for argument in traced.arguments if argument.position != 0)
         self.trained = graph.downstream(argument.used for argument in traced.arguments if argument.gradient)
         read = [x for node in graph.nodes if node.origin.role == "forward" and flops(node) for x in node.inputs]
         self.before_matmuls = {value for node in graph.pruned(read).nodes for value in node.outputs}
+        # Before the first `constrain`, a layer's input may lie otherwise than in all the later ones.
+        self._constrained = graph.downstream(node.outputs[0] for node in graph.nodes if node.op is ops.CONSTRAIN)
         self.readers = Counter(value for node in graph.nodes for value in node.inputs)
         self.readers.update(graph.outputs)
 
@@ -61,10 +63,9 @@ class Repeats:
         params = [argument for argument in traced.arguments if argument.position == 0]
         self.leaves = sorted(params, key=lambda leaf: first.get(leaf.used, math.inf))  # as the function meets them
         self._names: dict[Hashable, int] = {}
-        turns = _turns(self.leaves)
         self.kinds: dict[Value, int] = {
-            leaf.used: self._kind((pattern_of(leaf.path), turn, leaf.used.shape, leaf.used.dtype, not leaf.gradient))
-            for leaf, turn in zip(self.leaves, turns)
+            leaf.used: self._kind((role, leaf.used.shape, leaf.used.dtype, not leaf.gradient))
+            for leaf, role in zip(self.leaves, _roles(self.leaves))
         }
         self.layered = {leaf.used for leaf in self.leaves if indices_in(leaf.path)}  # and the weights made from them
 
@@ -73,7 +74,7 @@ class Repeats:
         self._made: dict[Value, int] = {}
         for node in graph.nodes:
             if node.origin.role == "forward" and any(value in self.kinds for value in node.inputs):
-                self._visit(node, tied)
+                self._visit(node)
 
     @property
     def distinct(self) -> list[Site]:
@@ -85,19 +86,19 @@ class Repeats:
     def _kind(self, name: Hashable) -> int:
         return self._names.setdefault(name, len(self._names))
 
-    def _visit(self, node: Node, tied: bool) -> None:
+    def _visit(self, node: Node) -> None:
         rule = rule_for(node)
         form = (
             node.op,
-            node.args[1] if node.op is ops.CONSTRAIN else None,
+            node.args[1] if node.op is ops.CONSTRAIN else node.outputs[0] in self._constrained,
             rule and repr((rule.inputs, rule.outputs, rule.periods, rule.linear, rule.given)),
             *((x.shape, x.dtype, x in self.fed, x in self.trained, self.readers[x] > 1) for x in node.inputs),
-            *((x.shape, x.dtype) for x in node.outputs),
+            *((x.shape, x.dtype, x in self.before_matmuls) for x in node.outputs),
         )
         kinds = tuple(self.kinds.get(value) for value in node.inputs)
         weights = tuple(self.kinds[value] for value in node.inputs if self.is_weight(value))
         latest = max((x for x in node.inputs if x in self.kinds), key=lambda x: self._made.get(x, -1))
-        made = self._kind((form, weights or self.kinds[latest]) if tied else node)
+        made = self._kind((form, weights or self.kinds[latest]))
         site = self.sites[node] = self._sites.setdefault((made, kinds), Site(node, node, rule, form))
         site.last, site.count = node, site.count + 1
         for index, value in enumerate(node.outputs):
@@ -106,12 +107,7 @@ class Repeats:
             self.layered.update(node.outputs)
 
 
-def _turns(leaves: list[Argument]) -> list[int]:
-    """Layers of one matrix each repeat in pairs, split by columns and then by rows. This is 1 for a pair's second."""
-    places = [(x.path[: found[-1].start()], found[-1][0]) if (found := indices_in(x.path)) else None for x in leaves]
-    matrices = Counter(place for place, leaf in zip(places, leaves) if place and len(leaf.used.shape) > 1)
-    lists: dict[str, dict[str, int]] = defaultdict(dict)
-    for (name, index), count in matrices.items():
-        if count == 1:
-            lists[name][index] = len(lists[name]) % 2
-    return [lists[place[0]].get(place[1], 0) if place else 0 for place in places]
+def _roles(leaves: list[Argument]) -> list[str]:
+    """Each path without its layers' numbers. An entry of a list is no layer if it has one matrix: it may be q, or o."""
+    matrices = Counter(x.path[: index.end()] for x in leaves if len(x.used.shape) > 1 for index in indices_in(x.path))
+    return [pattern_of(x.path, [i for i in indices_in(x.path) if matrices[x.path[: i.end()]] > 1]) for x in leaves]

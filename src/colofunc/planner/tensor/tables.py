@@ -86,6 +86,7 @@ def _outcome(source: Node, have: tuple[Placement, ...], repeats: Repeats, line: 
     slots = {value: slot for slot, value in enumerate(node.inputs)}
     trained = [x in repeats.trained and (x.dtype.is_floating_point or x.dtype.is_complex) for x in source.inputs]
     forward, backward, inner, sliced = set(), set(), {}, {}
+    mirrored = any(trained) and source.outputs[0] in repeats.before_matmuls  # a norm's gradient has sums, a loss's none
     own = [choice for choice in found.choices if choice.node is node or choice.node.op is not ops.PLACE]
     for choice in own:
         split = line.ways(choice) > 1
@@ -93,7 +94,7 @@ def _outcome(source: Node, have: tuple[Placement, ...], repeats: Repeats, line: 
             slot, before, read = slots.get(value), found.layouts[value][line.axis], layout[line.axis]
             if slot is None:
                 if kind := line.move(before, read):
-                    inner[value, kind] = [Transfer(kind, value.bytes)] * (1 + any(trained))
+                    inner[value, kind] = [Transfer(kind, value.bytes)] * (1 + mirrored)
                 continue
             if split and not read and len(value.shape) > 1 and flops(source) and repeats.is_weight(source.inputs[slot]):
                 return None
