@@ -40,7 +40,7 @@ class Settings:
 
 
 def _lists(make: Maker) -> list[list[Tensor]]:
-    return [[make(length).abs() + 0.5 for length in (3, 0, 130)] for _ in range(4)]
+    return [[make(length).abs() + 0.5 for length in (3, 0, 130, 128)] for _ in range(4)]
 
 
 def _example(run: Any, make: Maker) -> Any:
@@ -53,7 +53,7 @@ def _not_capturing(*_: Any, **__: Any) -> bool:
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-@kernel("optimizers", lambda run, make: [run([make(3), make(130) / x]) for x in (1, 0)], _not_capturing)
+@kernel("optimizers", lambda run, make: [run([make(3), make(128) / x]) for x in (1, 0)], _not_capturing)
 def overflowed(tensors: Tensors) -> Tensor:
     """Whether any of the tensors holds an infinity or a NaN, as a 0-d bool on their device.
 

@@ -10,7 +10,7 @@ from harness import normal
 
 from colofunc.transforms.precision import fp8
 
-SHAPES = [(1,), (0, 3), (127,), (3, 43), (), (8192 + 129,), (0,)]
+SHAPES = [(1,), (0, 3), (127,), (3, 43), (), (8192 + 129,), (0,), (8192 + 8,), (2, 8)]
 OPTIONS = {"b1": 0.8, "b2": 0.95, "eps": 1e-3, "weight_decay": 0.1}
 
 

@@ -1,7 +1,8 @@
 """One launch serves all the tensors that have the same dtypes.
 
 A table on the device has a line for each leaf: its first block in the grid, its size, and its tensors' addresses.
-A program finds its leaf there by bisection.
+A program finds its leaf there by bisection. Leaves whose addresses and sizes allow 16-byte loads are `EVEN`, and have a
+launch of their own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ _TILE = 1024
 
 
 @triton.jit
-def _own_leaf(Table, leaves, LINE: tl.constexpr, BLOCK: tl.constexpr):
+def _own_leaf(Table, leaves, LINE: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
     """The leaf's number and line, and the program's range of its elements."""
     low = tl.zeros((), tl.int32)
     high = low + leaves
@@ -31,18 +32,24 @@ def _own_leaf(Table, leaves, LINE: tl.constexpr, BLOCK: tl.constexpr):
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     Line = Table + low * LINE
     start = (tl.program_id(0) - tl.load(Line)) * BLOCK
-    return low, Line, start, tl.minimum(start + BLOCK, tl.load(Line + 1))
+    size = tl.load(Line + 1)
+    if EVEN:
+        size = size // 8 * 8  # the same number, which the compiler now knows to be a multiple
+    return low, Line, start, tl.minimum(start + BLOCK, size)
 
 
 @triton.jit
-def _address(Line, index, Like):
-    return tl.load(Line + 2 + index).to(tl.pointer_type(Like.dtype.element_ty))
+def _address(Line, index, Like, EVEN: tl.constexpr):
+    pointer = tl.load(Line + 2 + index).to(tl.pointer_type(Like.dtype.element_ty))
+    if EVEN:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
 
 
 @triton.jit(do_not_specialize=["leaves"])
-def _overflowed(Table, leaves, Like, Flag, BLOCK: tl.constexpr, TILE: tl.constexpr):
-    _, Line, start, end = _own_leaf(Table, leaves, 3, BLOCK)
-    X, taint = _address(Line, 0, Like), tl.zeros((TILE,), tl.float32)
+def _overflowed(Table, leaves, Like, Flag, EVEN: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr):
+    _, Line, start, end = _own_leaf(Table, leaves, 3, EVEN, BLOCK)
+    X, taint = _address(Line, 0, Like, EVEN), tl.zeros((TILE,), tl.float32)
     for first in range(start, end, TILE):
         offsets = first + tl.arange(0, TILE).to(tl.int64)
         taint = tl.where(tl.abs(load(X + offsets, offsets < end)) < float("inf"), taint, 1.0)
@@ -52,12 +59,12 @@ def _overflowed(Table, leaves, Like, Flag, BLOCK: tl.constexpr, TILE: tl.constex
 @triton.jit(do_not_specialize=["leaves"])
 def _adam(
     Table, leaves, Param, Grad, Mu, Nu, Numbers, Squares, Ratios, new1, b2, new2, eps,
-    BLOCK: tl.constexpr, TILE: tl.constexpr,
+    EVEN: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """AdamW. LAMB runs it with `Squares`, which only measures, and then with `Ratios`. Param to Nu give the dtypes."""
-    leaf, Line, start, end = _own_leaf(Table, leaves, 6, BLOCK)
-    Params, Grads = _address(Line, 0, Param), _address(Line, 1, Grad)
-    Mus, Nus = _address(Line, 2, Mu), _address(Line, 3, Nu)
+    leaf, Line, start, end = _own_leaf(Table, leaves, 6, EVEN, BLOCK)
+    Params, Grads = _address(Line, 0, Param, EVEN), _address(Line, 1, Grad, EVEN)
+    Mus, Nus = _address(Line, 2, Mu, EVEN), _address(Line, 3, Nu, EVEN)
     rate, decay, unscale = tl.load(Numbers), tl.load(Numbers + 1), 1 / tl.load(Numbers + 4)
     over1, over2 = 1 / tl.load(Numbers + 2), 1 / tl.load(Numbers + 3)
     if Ratios is not None:
@@ -101,9 +108,11 @@ class _Batch(NamedTuple):
     places: list[int]  # in the caller's lists
     table: Tensor
     blocks: int
+    even: bool
 
     def launch(self, kernel: Any, *args: Any) -> None:
-        launch(kernel, (self.blocks,), self.table, len(self.leaves), *self.leaves[0], *args, BLOCK=_BLOCK, TILE=_TILE)
+        args = self.table, len(self.leaves), *self.leaves[0], *args
+        launch(kernel, (self.blocks,), *args, EVEN=self.even, BLOCK=_BLOCK, TILE=_TILE)
 
 
 def _uploaded(numbers: list[Any], device: torch.device) -> Tensor:
@@ -114,14 +123,16 @@ def _uploaded(numbers: list[Any], device: torch.device) -> Tensor:
 
 def _batches(*lists: Tensors) -> Iterator[_Batch]:
     kinds: dict[Any, list[int]] = {}
-    for place, leaf in enumerate(zip(*lists)):
-        kinds.setdefault(tuple(x.dtype for x in leaf), []).append(place)
-    for places in kinds.values():
-        leaves, lines, blocks = [[each[place].contiguous() for each in lists] for place in places], [], 0
+    dense = [[x.contiguous() for x in leaf] for leaf in zip(*lists)]
+    for place, leaf in enumerate(dense):
+        even = not leaf[0].numel() % 8 and not any(x.data_ptr() % 16 for x in leaf)
+        kinds.setdefault((even, *(x.dtype for x in leaf)), []).append(place)
+    for (even, *_), places in kinds.items():
+        leaves, lines, blocks = [dense[place] for place in places], [], 0
         for leaf in leaves:
             lines.append([blocks, leaf[0].numel(), *(x.data_ptr() for x in leaf)])
             blocks += -(-leaf[0].numel() // _BLOCK)
-        yield _Batch(leaves, places, _uploaded(lines, leaves[0][0].device), blocks)
+        yield _Batch(leaves, places, _uploaded(lines, leaves[0][0].device), blocks, even)
 
 
 def _written(batches: Sequence[_Batch], params: Tensors, mus: Tensors, nus: Tensors) -> None:

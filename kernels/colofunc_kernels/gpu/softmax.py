@@ -14,11 +14,11 @@ _BLOCK = 8192
 
 
 @triton.jit
-def _scores(X, Mask, mask_rows, mask_stride, columns, live, ends, scale):
-    seen = live & (columns < ends)
-    x = load(X + columns, seen) * scale
+def _scores(X, Mask, mask_rows, mask_stride, columns, live, ends, width, scale):
+    read = live & (columns < tl.minimum((ends + 15) // 16 * 16, width))  # a ragged end would be read one by one
+    x, seen = load(X + columns, read) * scale, live & (columns < ends)
     if Mask is not None:
-        mask = tl.load(Mask + mask_rows + columns.to(tl.int64) * mask_stride, seen, 0)
+        mask = tl.load(Mask + mask_rows + columns.to(tl.int64) * mask_stride, read, 0)
         if Mask.dtype.element_ty == tl.uint8:
             seen &= mask != 0
         else:
@@ -38,16 +38,17 @@ def _softmax(
         ends = tl.minimum(rows % length + 1, width)
     X += rows * x_stride
     Out += rows * width
-    x = _scores(X, Mask, mask_rows, mask_stride, first, live, ends, scale)
+    x = _scores(X, Mask, mask_rows, mask_stride, first, live, ends, width, scale)
     top, total = merged(tl.full((ROWS, 1), float("-inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32), x)
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
-            top, total = merged(top, total, _scores(X, Mask, mask_rows, mask_stride, start + first, live, ends, scale))
+            more = _scores(X, Mask, mask_rows, mask_stride, start + first, live, ends, width, scale)
+            top, total = merged(top, total, more)
     shift, factor = tl.where(top == float("-inf"), 0.0, top), tl.where(total == 0, 0.0, 1 / total)
     tl.store(Out + first, tl.exp(x - shift) * factor, live & (first < width))
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
-            more = _scores(X, Mask, mask_rows, mask_stride, start + first, live, ends, scale)
+            more = _scores(X, Mask, mask_rows, mask_stride, start + first, live, ends, width, scale)
             tl.store(Out + start + first, tl.exp(more - shift) * factor, live & (start + first < width))
 
 
