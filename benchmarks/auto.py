@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from colofunc.planner.calibration import calibrate
 
 import colofunc as cf
 from benchmarks import meters
 from colofunc.models import gpt, llama
 from colofunc.planner import Cluster, Plan
+from colofunc.planner.calibration import calibrate
 from colofunc.planner.forecast import Forecast
 from colofunc.runtime.world import from_all
 

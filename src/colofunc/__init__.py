@@ -27,6 +27,7 @@ from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh, rank, world_size
 from colofunc.core.spec import P, parts
 from colofunc.planner.automatic import auto
+from colofunc.planner.explaining import explain
 from colofunc.planner.profiling import profile
 from colofunc.runtime.launch import launch
 from colofunc.runtime.stopping import stop_signal
@@ -55,6 +56,7 @@ __all__ = [
     "compress",
     "constrain",
     "data",
+    "explain",
     "freeze",
     "from_dtensor",
     "from_module",

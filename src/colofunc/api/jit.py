@@ -168,7 +168,7 @@ def jit(
             raise Error(f"jit(): donate_argnums has {missing[0]!r}, but the call has {len(args)} positional arguments.")
         return run(runner, make, args, with_seed(plain, kwargs, seed), seed)
 
-    vars(compiled)["jobs"] = mesh, make, plain  # for `explain`
+    vars(compiled)["jobs"] = runner, make, plain  # for `explain`
     return compiled
 
 
@@ -183,7 +183,7 @@ def _differentiated(
     def compiled(*args: Any, seed: Seed = None, **kwargs: Any) -> Any:
         return run(runner, make, args, with_seed(plain, kwargs, seed), seed, scaling_of(transforms))
 
-    vars(compiled)["jobs"] = mesh, make, plain
+    vars(compiled)["jobs"] = runner, make, plain
     return compiled
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import colofunc as cf
-from colofunc.cli import checkpoint, data, doctor, generate, options, plan, serve, start
+from colofunc.cli import calibrate, checkpoint, data, doctor, generate, options, plan, serve, start
 from colofunc.cli.text import printable
 
 __all__ = ["main"]
@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="colofunc", description="Functional transforms for distributed training on PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (start, plan, generate, serve, data, checkpoint, doctor):
+    for command in (start, plan, calibrate, generate, serve, data, checkpoint, doctor):
         command.add_parser(commands)
     found, unknown = parser.parse_known_args(argv)
     if unknown:

@@ -1,5 +1,7 @@
 """Plans without a cluster: what a step will do, how long it will take, and which transforms to choose."""
 
+from colofunc.planner.calibration import calibrate
+from colofunc.planner.explanation import Explanation
 from colofunc.planner.hardware import Cluster, Device, Host, Link
 from colofunc.planner.layers import Layer
 from colofunc.planner.plan import Plan
@@ -12,11 +14,13 @@ __all__ = [
     "LINKS",
     "Cluster",
     "Device",
+    "Explanation",
     "Host",
     "Layer",
     "Link",
     "Plan",
     "Prediction",
+    "calibrate",
     "cluster",
     "layouts",
     "predict",

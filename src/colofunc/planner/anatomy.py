@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from colofunc.compiler.chunked import LINEAR_LOSS
 from colofunc.core.layout import Sizes, Varying
+from colofunc.graph.attention import ATTENTION_BACKWARD
 from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Value, name_of
 from colofunc.partition.route import move_of
 from colofunc.planner.blueprint import Blueprint
 
 KINDS = ("parameters", "optimizer", "gradients", "weight copies", "activations", "inputs", "temporary")
-# Fused attention keeps no scores, so one of the five matmuls in its backward pass repeats the forward pass.
-_REPEATED = {"colofunc::attention_backward": 1 / 5}
 
 
 class Part(NamedTuple):
@@ -55,11 +55,6 @@ def phase_of(node: Node) -> str:
     return "recompute" if node.origin.again else node.origin.role
 
 
-def repeated_share(node: Node) -> float:
-    """How much of a node's FLOPs the model would not need if memory were free."""
-    return 1.0 if node.origin.again else _REPEATED.get(name_of(node.op), 0.0)
-
-
 def global_flops(node: Node, sizes: Sizes) -> int:
     """For all ranks and microbatches. Inside `shard_map`, a node has the shapes of one rank's piece."""
     copies = [sizes[axis] for axis, placement in node.outputs[0].layout.items if isinstance(placement, Varying)]
@@ -79,12 +74,24 @@ class Anatomy:
         data = [x for old, x in inputs.items() if x.shape and x not in self.paths and old not in (plan.moments or ())]
         self._fed = graph.downstream(x for old, x in inputs.items() if old in planned.batch) or graph.downstream(data)
         self.parts: dict[Node, Part] = {}
+        self.lines: dict[str, str] = {}  # at which each leaf first meets the data
         self._find_parts(graph)
+        self._scored = {
+            node.origin.step for node in graph.nodes if node.op is LINEAR_LOSS and node.origin.role == "forward"
+        }
 
         self.kinds: dict[Value, str] = dict.fromkeys((*graph.inputs, *graph.constants), "inputs")
         self.kinds |= dict.fromkeys(self.paths, "parameters")
         self.kinds |= {inputs[value]: "optimizer" for value in plan.moments or ()}
         self._find_kinds(graph)
+
+    def repeated_share(self, node: Node) -> float:
+        """How much of a node's FLOPs the model would not need if memory were free."""
+        if node.op is ATTENTION_BACKWARD:  # one of its five matmuls gives the scores again
+            return 1 / 5
+        if node.op is LINEAR_LOSS and phase_of(node) == "backward" and node.origin.step in self._scored:
+            return 2 * node.args[0].numel * node.args[1].shape[1] / flops(node)  # the logits, likewise
+        return float(node.origin.again)
 
     def _find_parts(self, graph: Graph) -> None:
         latest = {value: (-1, path) for value, path in self.paths.items()}  # the leaf, and when it met the data
@@ -96,6 +103,8 @@ class Anatomy:
             weights = [latest[x][1] for x in node.inputs if x in latest and x.shape and x not in self._fed]
             found = (index, weights[0]) if weights and node.outputs[0] in self._fed else max(sources)
             part = Part(found[1])
+            if node.origin.source and node.origin.role != "update" and node.outputs[0] in self._fed:
+                self.lines.update((path, node.origin.source) for path in weights if path not in self.lines)
             if flops(node) and not weights:
                 part = Part(_common(path for _, path in sources), name_of(node.op).removeprefix("colofunc::"))
             if phase_of(node) == "backward" and key in forward:

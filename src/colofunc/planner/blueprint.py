@@ -15,6 +15,7 @@ from colofunc.api.call import Call, values_of
 from colofunc.api.jit import with_seed
 from colofunc.api.job import Job
 from colofunc.api.placed import Cell, Placed, form_of
+from colofunc.api.runner import Runner
 from colofunc.api.state import TrainState, checked
 from colofunc.api.terms import per_rank
 from colofunc.api.train import TrainStep
@@ -57,6 +58,10 @@ class _Call(Call):
         return self._abstract
 
 
+def _runner(step: Any) -> Runner:
+    return step._steps if isinstance(step, TrainStep) else step.jobs[0]
+
+
 def mesh_of(caller: str, step: Any, args: tuple[Any, ...], given: Mesh | None, devices: int | None = None) -> Mesh:
     """The mesh that the call would run on. A size of -1 fills `devices`, if their number is known."""
     if not isinstance(step, TrainStep) and not hasattr(step, "jobs"):
@@ -66,7 +71,7 @@ def mesh_of(caller: str, step: Any, args: tuple[Any, ...], given: Mesh | None, d
         )
     if given is not None and not isinstance(given, Mesh):
         raise Error(f"{caller}: mesh= takes a Mesh, such as cf.Mesh(dp=2), not {given!r}.")
-    own = step._steps.mesh if isinstance(step, TrainStep) else step.jobs[0]
+    own = _runner(step).mesh
     mesh = given or own or next((x.form.mesh for x in tree.leaves(args) if type(x) is Placed), None) or Mesh()
     sizes = dict(mesh._sizes)
     if devices is None or -1 not in sizes.values():
@@ -87,14 +92,22 @@ def blueprint(
     mesh = Mesh(mesh.device if present else META, **mesh.shape)  # graphs are the same for every device
     if args and not isinstance(args[0], TrainState):
         args = (_shapes(args[0], mesh), *args[1:])
-    (call := _Call(args, kwargs)).check(caller)
+    Call(args, kwargs).check(caller)
     if isinstance(step, TrainStep):
         if len(args) < 2 or kwargs:
             raise Error(f"{caller}: a train step takes params, a batch and other positional arguments, as init does.")
-        return _train_blueprint(step, args, mesh, device)
+        found = _train_blueprint(step, args, mesh, device)
+    else:
+        found = _call_blueprint(step, args, kwargs, mesh, device)
+    found.job.planned = dataclasses.replace(found.job.planned, inductor=_runner(step)._inductor)
+    return found
+
+
+def _call_blueprint(
+    step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Mesh, device: torch.device
+) -> Blueprint:
     _, make, plain = step.jobs
-    if "seed" not in kwargs and (seeded := with_seed(plain, kwargs, torch.zeros((), dtype=torch.int64))) is not kwargs:
-        call = _Call(args, seeded)
+    call = _Call(args, with_seed(plain, {name: x for name, x in kwargs.items() if name != "seed"}, kwargs.get("seed")))
     job = make(call, True, mesh)
     backward = "B" in job.planned.schedule.kinds
     trained = [backward and value not in job.zeros for value in values_of(call.abstract()[0][:1])]
@@ -112,8 +125,8 @@ def _shapes(params: Any, mesh: Mesh) -> Tree:
 
 
 def _train_blueprint(step: TrainStep, args: tuple[Any, ...], mesh: Mesh, device: torch.device) -> Blueprint:
-    step = copy.copy(step)  # it remembers its last trace, and which leaves it trains
-    step._trained = dict(step._trained) if isinstance(args[0], TrainState) else {}
+    given = (step._fn, step._transforms, step._scaling, step._optimizer, step._metrics)
+    step = copy.deepcopy(step, {id(each): each for each in given})  # `init` leaves its decisions in the step
     state = checked(args[0]) if isinstance(args[0], TrainState) else _first_state(step, args, mesh)
     started = [True] * len(per_rank(state.opt_state))  # most steps come after 1-bit Adam's warm-up
     job = step._step_job(Call((state, *args[1:])), mesh, started)

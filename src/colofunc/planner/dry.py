@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from colofunc_kernels import launching
 
+from colofunc.compiler.inductor import Fused
 from colofunc.core import compat, tree
 from colofunc.core.program import Instruction, Move, Program, Register, Start, Wait, registers
 from colofunc.graph import adamw
@@ -23,7 +24,7 @@ Strides = tuple[int, ...] | None  # None for a dense tensor
 _META = torch.device("meta")
 _LOOKUPS = {"index", "index_select", "embedding", "gather", "nll_loss_forward"}  # which read only what they give
 _SCATTERS = {"index_add_", "index_put_", "index_copy_", "scatter_", "scatter_add_"}  # and write only what they get
-_HEAVY = ("mm", "attention", "convolution")
+_HEAVY = ("mm", "linear", "attention", "convolution")
 
 
 class Effect(NamedTuple):
@@ -93,6 +94,7 @@ class DryRun:
         self._strides: dict[Register, Strides] = {}
         self._known: dict[Hashable, Effect] = {}
         self.waits = {each.args[0]: each for each in program.instructions if isinstance(each.call, Wait)}
+        self.starts = {each.results: each for each in program.instructions if isinstance(each.call, Start | Move)}
 
         for register in (*filter(None, program.inputs), *program.constants):
             self._allocate(register, register.bytes, 0).until = 0 if register in program.donated else self._end
@@ -164,7 +166,7 @@ class DryRun:
             effect = self._run(each, reads)
         except Exception:  # it has no meta kernel
             return Effect(tuple((None, None, register.bytes) for register in results), 0, touched, 1, 0, True)
-        if each.call is adamw.STEP.kernel and not effect.heavy:  # torch's fused kernel is not for meta tensors
+        if each.call is adamw.STEP.kernel or isinstance(each.call, Fused):  # one kernel, though not on meta tensors
             return Effect(effect.results, 0, touched, 1)
         return effect
 

@@ -11,7 +11,7 @@ import torch
 from colofunc.core import tree
 from colofunc.core.errors import Error
 from colofunc.core.mesh import Mesh
-from colofunc.planner.anatomy import Anatomy, phase_of, prefixes
+from colofunc.planner.anatomy import Anatomy, prefixes
 from colofunc.planner.blueprint import blueprint, mesh_of
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.ledger import Ledger
@@ -115,10 +115,10 @@ class Forecast:
         """The ops of a measured layer share its time as they share its estimate, which is for rank 0's device."""
         keys: list[tuple[str, str, str] | None] = []
         estimates: dict[tuple[str, str, str], float] = defaultdict(float)
-        for run, time in zip(ledger.runs, ledger.seconds(self.cluster.host(0))):
+        for index, (run, time) in enumerate(zip(ledger.runs, ledger.seconds(self.cluster.host(0)))):
             part = self.anatomy.parts.get(run.node) if run else None
             layer = self._layers.get(part.path) if part else None
-            keys.append(key := (*layer, phase_of(run.node)) if layer and run else None)
+            keys.append(key := (*layer, ledger.phase(index)) if layer else None)
             if key:
                 estimates[key] += time
 

@@ -9,13 +9,14 @@ import numpy
 from colofunc.api.call import values_of
 from colofunc.compiler.build import Built
 from colofunc.compiler.lower import Lowered
+from colofunc.compiler.ring import ring_axis
 from colofunc.core.program import Register, Start, registers
 from colofunc.graph.cost import flops
 from colofunc.graph.ir import Node, Value
-from colofunc.planner.anatomy import KINDS, Anatomy
+from colofunc.planner.anatomy import KINDS, Anatomy, phase_of
 from colofunc.planner.blueprint import Blueprint
 from colofunc.planner.dry import DryRun
-from colofunc.planner.hardware import Device, Host
+from colofunc.planner.hardware import Host
 from colofunc.planner.work import Work, work_of
 
 
@@ -25,6 +26,12 @@ class Held(NamedTuple):
     device: numpy.ndarray  # with a row for each of KINDS
     host: numpy.ndarray
     disk: numpy.ndarray
+
+
+def phase_in(run: Lowered) -> str:
+    """A weight that is gathered or cast again for the backward pass counts there."""
+    phase = phase_of(run.node)
+    return "backward" if phase == "forward" and run.action and run.action.kind != "F" else phase
 
 
 class Ledger:
@@ -47,9 +54,18 @@ class Ledger:
     def run_of(self, register: Register) -> Lowered | None:
         return self._runs.get(register)
 
+    def phase(self, index: int) -> str:
+        """Of an instruction: forward, recompute, backward or update."""
+        run = self.runs[index]
+        return "update" if run is None or self._on_host(index) else phase_in(run)
+
+    def _on_host(self, index: int) -> bool:
+        each = self.program.instructions[index]
+        return callable(each.call) and any(x.place for x in registers(each.results))
+
     @functools.cached_property
     def heavy(self) -> dict[int, list[tuple[Node, Work]]]:
-        """By instruction, the heavy nodes that it runs. One that a pass has fused away runs where its reader does."""
+        """By instruction, its share of heavy nodes' FLOPs. One that a pass has fused away runs where its reader does."""
         instructions, sizes = self.program.instructions, self._plan.job.planned.problem.space.sizes
         makers = {register: index for index, each in enumerate(instructions) for register in registers(each.results)}
         counted = {node for node in self._built.graph.nodes if flops(node)}
@@ -57,26 +73,33 @@ class Ledger:
         fused: dict[Value, list[tuple[Node, Work]]] = {}
         for node, at, _, tasks in self._built.runs:
             works = [work for value in node.inputs for work in fused.pop(value, ())] if fused else []
-            works += [(node, work_of(node, sizes, at))] if node in counted else []
+            if node in counted:
+                work = work_of(node, sizes, at)  # in a ring, that is on one of the ranks' keys
+                works.append(
+                    (node, Work(work.flops * sizes.get(ring_axis(node) or "", 1), 0, work.dtype, 0, work.attention))
+                )
             if works:
                 places = sorted({makers[x] for task in tasks for x in task.writes if x in makers})
+                places = [index for index in places if self.dry.effects[index].heavy] or places
                 if not places:
                     fused[node.outputs[0]] = works
-                for index in places:  # ring attention has several, each on one rank's keys
-                    found[index] += works if len(places) == 1 or self.dry.effects[index].heavy else []
+                for index in places:
+                    found[index] += [(each, work._replace(flops=work.flops / len(places))) for each, work in works]
         return found
 
     def seconds(self, host: Host) -> list[float]:
         """Of each instruction, apart from any wait."""
         found = []
-        for index, (each, effect) in enumerate(zip(self.program.instructions, self.dry.effects)):
-            device: Device = host.device
-            if device.overlaps and effect.kernels and any(x.place for x in registers(each.results)):
-                device = host.processor
+        for index, effect in enumerate(self.dry.effects):
+            device = (
+                host.processor
+                if self._built.offloads and host.device.overlaps and self._on_host(index)
+                else host.device
+            )
             # A view costs a GPU nothing, since the host runs ahead of it.
             time = device.time(bytes=effect.touched, ops=effect.kernels + effect.views * (not device.overlaps))
             works = self.heavy.get(index, ())
-            found.append(time + sum(work._replace(bytes=0, ops=0).time(device) for _, work in works))
+            found.append(time + sum(work.time(device) for _, work in works))
         return found
 
     @functools.cached_property
@@ -96,7 +119,10 @@ class Ledger:
         if sharing[0].dtype is None:
             return "temporary"
         if run := self._runs.get(sharing[0]):
-            return self.anatomy.kinds[run.node.outputs[0]]
+            values, sizes = run.node.outputs, self._plan.job.planned.problem.space.sizes
+            if len(values) > 1:
+                values = [x for x in values if x.layout.local_shape(x.shape, sizes, run.at) == sharing[0].shape]
+            return self.anatomy.kinds[values[0]] if values else "temporary"
         return "weight copies"  # fetched from where the state is offloaded
 
     @functools.cached_property
@@ -109,10 +135,9 @@ class Ledger:
             row[buffer.since] += buffer.bytes
             row[buffer.until + 1] -= buffer.bytes
         totals = numpy.array(changes, numpy.int64).cumsum(1)[:, :count]
-        for index, (each, effect) in enumerate(zip(self.program.instructions, self.dry.effects)):
+        for index, effect in enumerate(self.dry.effects):
             if effect.scratch:
-                away = any(x.place for x in registers(each.results))
-                totals[len(KINDS) if away else rows["temporary"], index] += effect.scratch
+                totals[len(KINDS) if self._on_host(index) else rows["temporary"], index] += effect.scratch
         return Held(totals[:-2], totals[-2], totals[-1])
 
     @property
