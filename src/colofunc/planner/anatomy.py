@@ -84,6 +84,7 @@ class Anatomy:
         self.kinds |= dict.fromkeys(self.paths, "parameters")
         self.kinds |= {inputs[value]: "optimizer" for value in plan.moments or ()}
         self._find_kinds(graph)
+        self._name_gradients(graph)
 
     def repeated_share(self, node: Node) -> float:
         """How much of a node's FLOPs the model would not need if memory were free."""
@@ -133,3 +134,15 @@ class Anatomy:
                 else:
                     kind = "temporary"
                 self.kinds[value] = kind
+
+    def _name_gradients(self, graph: Graph) -> None:
+        """One op may give several leaves' gradients. The update that each goes into shows whose it is."""
+        owners: dict[Value, Part] = {}
+        weights = graph.downstream(self.paths) - self._fed
+        for node in reversed(graph.nodes):
+            owner = owners.get(node.outputs[0])
+            if phase_of(node) == "update" and any(x.shape and x in weights for x in node.inputs):
+                owner = self.parts[node]
+            if owner and not flops(node) and (phase_of(node) == "update" or self.kinds[node.outputs[0]] == "gradients"):
+                self.parts[node] = owner if move_of(node) else self.parts.get(node, owner)
+                owners.update((x, owner) for x in node.inputs if x.numel == node.outputs[0].numel and x not in owners)

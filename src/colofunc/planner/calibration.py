@@ -167,7 +167,7 @@ class _Job:
         return _fitted(short, slow, sent)
 
     def between(self) -> Link | None:
-        """Hosts trade with each of their two neighbours. The better result counts: the other end may be the slow one."""
+        """Hosts trade with both their neighbours. The better result counts: the other end may be the slow one."""
         links, everyone, long = [], tuple(range(self._size)), _LONG[self.device.type]
         for first in range(min(len(self.hosts) - 1, 2)):
             pairs = list(zip(self.hosts[first::2], self.hosts[first + 1 :: 2]))

@@ -48,8 +48,9 @@ def explain(
     ("P('dp', None)", True)
 
     `step` is from `train_step`, `jit`, `grad` or `value_and_grad`. `params` may be a builder, or a step's state.
-    `cluster` is a `Cluster`, a file or the name of a device. `mesh` takes the place of the step's own. `times` maps globs
-    to the measured seconds of each layer that they match: its forward pass on one microbatch, or that and its backward.
+    `cluster` is a `Cluster`, a file or the name of a device. `mesh` takes the place of the step's own.
+    `times` maps globs to the measured seconds of each layer that they match: its forward pass on one microbatch, or a
+    pair with its backward pass.
     """
     found = Forecast(step, args, kwargs, cluster=cluster, mesh=mesh, times=times, rank=rank)
     lane, line = found.lane_of(rank), user_line()

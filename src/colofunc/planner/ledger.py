@@ -65,7 +65,7 @@ class Ledger:
 
     @functools.cached_property
     def heavy(self) -> dict[int, list[tuple[Node, Work]]]:
-        """By instruction, its share of heavy nodes' FLOPs. One that a pass has fused away runs where its reader does."""
+        """Each instruction's share of the nodes' FLOPs. A node that a pass has fused away runs with its reader."""
         instructions, sizes = self.program.instructions, self._plan.job.planned.problem.space.sizes
         makers = {register: index for index, each in enumerate(instructions) for register in registers(each.results)}
         counted = {node for node in self._built.graph.nodes if flops(node)}

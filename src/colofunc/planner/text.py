@@ -133,8 +133,8 @@ def details(found: "Explanation", by_pattern: bool = True) -> list[Table]:
 
 
 def _layouts(layouts: Sequence[str | None], in_layers: bool) -> list[str]:
-    """Layers that differ only in their stage share a row."""
-    shown = [layout or "-" for layout in layouts]
+    """Layers that differ only in their stage share a row. "same" repeats the column before."""
+    shown = ["same" if x and x == before else x or "-" for before, x in zip((None, *layouts), layouts)]
     return [f"{layout.partition(' on ')[0]} by stage" if in_layers and " on " in layout else layout for layout in shown]
 
 
