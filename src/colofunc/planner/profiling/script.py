@@ -13,7 +13,7 @@ from colofunc.api.state import TrainState
 from colofunc.core.mesh import rank_at
 from colofunc.core.program import Move, Register, Start, Wait
 from colofunc.graph.cost import flops
-from colofunc.planner.anatomy import Anatomy, global_flops, layer_of, pattern, phase_of, repeated_share
+from colofunc.planner.anatomy import Anatomy, global_flops, layer_of, pattern, phase_of
 from colofunc.planner.blueprint import Blueprint
 from colofunc.planner.ledger import Ledger
 from colofunc.schedules import Action
@@ -78,7 +78,7 @@ class Script(Ledger):
         found: Counter[torch.dtype] = Counter()
         for node in self.graph.nodes:
             if node.origin.role != "update" and flops(node):
-                count = global_flops(node, self.planned.problem.space.sizes) * (1 - repeated_share(node))
+                count = global_flops(node, self.planned.problem.space.sizes) * (1 - self.anatomy.repeated_share(node))
                 found[node.inputs[0].dtype] += round(count)
         return +found
 
