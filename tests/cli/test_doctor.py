@@ -2,8 +2,10 @@ import os
 import socket
 import time
 
+import colofunc_kernels
 import pytest
 import torch
+from colofunc_kernels.rotary import rope_backward, rope_forward
 from simulator import simulate
 
 import colofunc as cf
@@ -37,11 +39,12 @@ def printed(tmp_path, monkeypatch):
 
 
 def test_local_ranks_pass_and_the_environment_is_reported(printed):
-    os.environ["NCCL_DEBUG"] = "WARN"
+    os.environ.update(NCCL_DEBUG="WARN", COLOFUNC_API_KEY="sesame")
     assert main(["doctor", "--ranks", "2", "--only", "collective", "together"]) == 0
     text = printed.read_text()
     assert list(verdicts(text).values()) == ["ok"] * 8 and "All 8 checks passed on 2 ranks" in text
     assert f"torch {torch.__version__}" in text and "NCCL_DEBUG=WARN" in text and "rank 1: " in text
+    assert "sesame" not in text
 
 
 def test_each_transform_passes_alone(capfd):
@@ -72,6 +75,18 @@ def test_a_wrong_sum_on_one_rank_is_noticed(capfd):
         "transform zero, stage 2",
     ]
     assert "on rank 1: the relative error is 0.01," in text
+
+
+def test_a_kernel_that_disagrees_with_torch_is_noticed(monkeypatch, capfd):
+    monkeypatch.setenv("COLOFUNC_KERNELS", "0")
+    assert main(["doctor", "--only", "kernel"]) == 0 and "skip  kernels" in capfd.readouterr().out
+    monkeypatch.setattr(colofunc_kernels, "available", lambda device: True)
+    for kernel, factor in ((rope_forward, 1), (rope_backward, 1.1)):
+        monkeypatch.setitem(vars(kernel), "triton", lambda *x, k=kernel, f=factor: k.torch(*x) * f)
+        monkeypatch.setattr(kernel, "_passed", {})
+    assert main(["doctor", "--only", "rope"]) == 2
+    assert list(verdicts(text := capfd.readouterr().out).values()) == ["ok", "ok", "FAIL"]
+    assert "rope_backward disagrees with torch for torch.float32" in text
 
 
 @pytest.mark.parametrize("error", [lambda: float("nan"), lambda: 1 / 0])

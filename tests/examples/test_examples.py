@@ -89,6 +89,19 @@ def test_distillation(run):
     assert printed[-1][0] < printed[0][0] / 2 and example.share == 1 / 4
 
 
+def test_sample_while_training(run):
+    example, printed = run("sample_while_training")
+    torch.manual_seed(0)
+    params, batches = example.gpt.init(example.CONFIG), [example.draw() for _ in range(21)]
+    losses, params = torch_train(example.loss, params, batches, lambda leaves: torch.optim.AdamW(leaves, example.RATE))
+    tokens = torch.from_numpy(example.TOKENIZER.encode(example.PROMPT))
+    for _ in range(example.NEW_TOKENS):
+        tokens = torch.cat([tokens, example.gpt.apply(params, tokens[None], example.CONFIG)[:, -1].argmax(-1)])
+    assert printed[1] == pytest.approx([losses[20].item()], abs=1e-3)
+    assert example.PROMPT + example.log[1][2] == example.TOKENIZER.decode(tokens)
+    assert example.PROMPT + example.log[-1][2] in example.LINE
+
+
 def test_gan(run):
     example, printed = run("gan")
     torch.manual_seed(0)

@@ -1,12 +1,17 @@
-"""What `colofunc doctor` checks: collectives and transforms on the job's devices, against plain torch on one."""
+"""What `colofunc doctor` checks: collectives, kernels and transforms on the job's devices, against plain torch."""
 
 import dataclasses
 import functools
+import importlib
+import pkgutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import colofunc_kernels
 import optree
 import torch
+from colofunc_kernels.choice import Kernel
 from torch import Tensor
 
 import colofunc as cf
@@ -23,7 +28,7 @@ _ROWS = P("dp")
 
 class Check(NamedTuple):
     name: str
-    error: Callable[[], float]  # on this rank, relative to what one device gives
+    error: Callable[[], float | None]  # on this rank, relative to what one device gives; None if it judges itself
     tolerance: float
 
 
@@ -66,6 +71,25 @@ def _collective(mesh: cf.Mesh, ours: Callable[[Tensor], Tensor], plain: Callable
     pieces = [functools.partial(piece, length) for length in _LENGTHS]
     found = [cf.local(run(cf.place(of(cf.rank())[None], P("x"), mesh=mesh, local=True)))[0] for of in pieces]
     return _distance(found, [plain(of, cf.rank()) for of in pieces])
+
+
+def kernels(device: torch.device) -> Iterator[Check]:
+    """Each Triton kernel's own check against its torch form, which it would otherwise make at its first use."""
+    names = [found.name for found in pkgutil.iter_modules(colofunc_kernels.__path__) if not found.ispkg]
+    modules = [importlib.import_module(f"colofunc_kernels.{name}") for name in names]
+    every = {x.__name__: x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
+    for name, kernel in every.items():
+        yield Check(f"kernel {name}", functools.partial(_kernel, kernel, device), 0)
+
+
+def _kernel(kernel: Kernel, device: torch.device) -> None:
+    # Triton's interpreter and older GPUs have no bfloat16.
+    halves = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    for dtype in (torch.float32, torch.float16, *[torch.bfloat16] * halves):
+        with warnings.catch_warnings(record=True, action="always", category=colofunc_kernels.FallbackWarning) as said:
+            works = kernel.works(device, dtype)
+        if not works:
+            raise cf.Error(said[-1].message if said else f"It does not work for {dtype} on {device}.")
 
 
 def transforms(device: torch.device, ranks: int) -> Iterator[Check]:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import faulthandler
 import importlib.metadata
-import math
 import os
 import platform
 import re
@@ -15,6 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import colofunc_kernels
 import torch
 
 import colofunc as cf
@@ -78,12 +78,15 @@ def _from_slurm() -> dict[str, str]:
 
 def examine(mesh: cf.Mesh, only: list[str], seconds: float) -> None:
     """Every rank runs it. It raises if a check fails on any."""
-    every = (*checks.collectives(mesh.device, mesh.size), *checks.transforms(mesh.device, mesh.size))
+    device = mesh.device
+    every = (*checks.collectives(device, mesh.size), *checks.kernels(device), *checks.transforms(device, mesh.size))
     if not (chosen := [check for check in every if any(text in check.name for text in only)]):
         raise cf.Error(f"--only: no check's name contains that. They are {'; '.join(check.name for check in every)}.")
     with _limited("meeting the other ranks", seconds):
-        mesh = world.bind(mesh)
-        passed = [_environment(mesh.device)]
+        world.bind(mesh)
+        passed, has_triton = [_environment(device)], all(_from_all(colofunc_kernels.available(device)))
+    if not has_triton and chosen != (chosen := [check for check in chosen if not check.name.startswith("kernel")]):
+        say(f"skip  {'kernels':36}  they need a GPU and Triton on every rank, and COLOFUNC_KERNELS not 0")
     for check in chosen:
         with _limited(check.name, seconds):
             passed.append(_passes(check))
@@ -127,19 +130,20 @@ def _line(name: str, fault: str | None, detail: str) -> bool:
 
 
 def _passes(check: checks.Check) -> bool:
-    began, found = time.monotonic(), math.nan
+    began, found = time.monotonic(), None
     try:
         found, fault = check.error(), None
-        if not found <= check.tolerance:
+        if found is not None and not found <= check.tolerance:
             fault = f"the relative error is {found:.2g}, and at most {check.tolerance:g} is right"
     except Exception as error:
         if cf.world_size() > 1 and not isinstance(error, cf.Error):
             raise  # the ranks may now be in different calls
-        fault = f"{type(error).__name__}: {error}"
+        fault = str(error) if isinstance(error, cf.Error) else f"{type(error).__name__}: {error}"
     errors, faults = zip(*_from_all((found, fault)))
     failed = [rank for rank, own in enumerate(faults) if own]
     fault = f"on rank {', '.join(map(str, failed))}: {faults[failed[0]]}" if failed else None
-    return _line(check.name, fault, f"error {max(errors):7.1e}  {time.monotonic() - began:4.1f} s")
+    result = "agrees" if None in errors else f"error {max(errors):.1e}"
+    return _line(check.name, fault, f"{result:13}  {time.monotonic() - began:4.1f} s")
 
 
 def _version(package: str) -> str:

@@ -1,6 +1,7 @@
 """`colofunc generate`: streams one completion."""
 
 import argparse
+import os
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ from colofunc.cli import options, ranks, source
 from colofunc.cli.text import printable
 from colofunc.inference import Settings
 
-_USUAL_TOKENS = 128
+_USUAL_TOKENS, _BLOCK = 128, 16
 _FIELDS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "beam_width", "length_penalty")
 
 
@@ -51,7 +52,10 @@ def _stream(model: source.Source, mesh: cf.Mesh, prompt: str, asked: dict[str, A
         if cf.rank() == 0:
             print(printable(text), end="", flush=True)
 
-    engine = model.engine(mesh, max_sequences=asked.get("beam_width", 1), seed=seed)
+    # A cache for the model's whole length may be larger than its weights. No text has more tokens than bytes.
+    width, longest = asked.get("beam_width", 1), len(os.fsencode(prompt)) + asked.get("max_tokens", _USUAL_TOKENS)
+    blocks = width * (min(longest, model.max_length) // _BLOCK + 2)
+    engine = model.engine(mesh, max_sequences=width, blocks=blocks, block_size=_BLOCK, seed=seed)
     try:
         pieces = engine.stream(*model.checked(engine, prompt, _USUAL_TOKENS, **asked))
     except cf.Error as error:

@@ -30,7 +30,7 @@ def add_parser(commands: Any) -> None:
     add("--max-queue", metavar="N", type=count, default=512, help="sequences, waiting or running (default: 512)")
     add("--max-body", metavar="BYTES", type=count, default=2**21, help=f"of a request (default: {2**21})")
     add("--max-sequences", metavar="N", type=count, default=64, help="that run at once (default: 64)")
-    add("--blocks", metavar="N", type=count, help="of 16 tokens, in the cache (default: up to 1 GiB a rank)")
+    add("--blocks", metavar="N", type=count, help="of 16 tokens, in the cache (default: the engine's)")
 
 
 def _serve(arguments: argparse.Namespace) -> None:

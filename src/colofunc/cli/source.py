@@ -24,6 +24,7 @@ from colofunc.models.huggingface import viewed
 
 _CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mixtral": "MixtralForCausalLM"}
 _DTYPES = ("float32", "bfloat16", "float16")
+_LEAST_LENGTH = 2048  # of our llama, whose positions go on past the rows that it learned from
 _LONGEST_TOKEN = 128  # characters. Text with more for each place is refused before it is tokenized, which is slow.
 
 
@@ -32,7 +33,7 @@ class Source:
     config: Any
     params: Any  # lazy
     tokenizer: cf.data.Tokenizer | None
-    max_length: int | None = None  # None for the engine's own
+    max_length: int
     dtype: str = "float32"
     marked: bool = False  # whether the model learned on texts that begin with the tokenizer's `start`
     ends: tuple[int, ...] = ()  # tokens that end a text, besides the tokenizer's
@@ -108,7 +109,8 @@ def _of_run(checkpoint: Path) -> Source:
         tokenizer, model = run["tokenizer"] and cf.data.Tokenizer(**run["tokenizer"]), run["model"]
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in run["config"].items()}
         if model in ("gpt", "llama"):
-            return Source(getattr(cf.models, model).Config(**values), params, tokenizer)
+            length = values.get("length") or max(run["length"], _LEAST_LENGTH)
+            return Source(getattr(cf.models, model).Config(**values), params, tokenizer, length)
     except (LookupError, TypeError, AttributeError) as error:
         raise cf.Error(
             f"--model: {checkpoint} was not saved by `colofunc train`. Load it, and give it to cf.inference.Engine."
