@@ -31,7 +31,7 @@ def trim(freed: int) -> None:
         _trim(0)
 
 
-def _resident() -> int:
+def resident() -> int:
     with open("/proc/self/statm", "rb", buffering=0) as file:
         return int(file.read(128).split()[1]) * mmap.PAGESIZE
 
@@ -43,6 +43,6 @@ class Ceiling:
         self._needed = 0
 
     def __call__(self) -> None:
-        if _trim and _resident() > _SLACK * self._needed:
+        if _trim and resident() > _SLACK * self._needed:
             _trim(0)
-            self._needed = max(self._needed, _resident())
+            self._needed = max(self._needed, resident())
