@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LEAST_WORK = 1 << 23  # multiplications, below which oneDNN's longer call costs more than it gains
+_THIN = 16  # rows. With fewer, as in decoding, the time goes into reading the other matrix, which oneDNN does faster.
 _MOST_COPIED = 1 << 25  # bytes
 
 
@@ -22,7 +23,12 @@ def _suits_chip() -> bool:
 
 def pays(rows: int, inner: int, columns: int, dtype: torch.dtype | None, device: torch.device) -> bool:
     """Whether `through_onednn` beats `torch.mm` for a product of these sizes."""
-    suits = device.type == "cpu" and dtype == torch.float32 and rows * inner * columns >= _LEAST_WORK
+    suits = (
+        device.type == "cpu"
+        and dtype == torch.float32
+        and rows > 0
+        and max(rows, _THIN) * inner * columns >= _LEAST_WORK
+    )
     return suits and torch.backends.mkldnn.enabled and _suits_chip()
 
 

@@ -1,5 +1,6 @@
 """The engine on a training state's own layout."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,6 +17,7 @@ from simulator import simulate
 import colofunc as cf
 from colofunc.api.compiled import Compiled
 from colofunc.api.runner import Runner
+from colofunc.inference.attention import WRITE
 from colofunc.inference.parts import Part
 
 TOKENS = torch.arange(40).view(8, 5) % 31
@@ -56,6 +58,22 @@ def expected(config, params, count):
     return [greedy(config, params, prompt, count) for prompt in PROMPTS]
 
 
+@contextlib.contextmanager
+def programs_run():
+    programs, run = set(), Compiled.__call__
+
+    def noted(compiled, tensors):
+        programs.add(compiled.program)
+        return run(compiled, tensors)
+
+    with mock.patch.object(Compiled, "__call__", noted):
+        yield programs
+
+
+def shapes_sent(programs):
+    return [part.shape for program in programs for each in starts(program) for part in each.call.parts]
+
+
 def pointers(params):
     return [x.data_ptr() for x in optree.tree_leaves(cf.local(params))]
 
@@ -84,7 +102,11 @@ def test_any_layout_gives_the_plain_models_tokens(name):
 
     alone = engine_of(config, step_tokens=1, blocks=5)
     others = alone.generate(PROMPTS[2:3], **beams) + alone.generate(PROMPTS[3:], seed=1, n=2, max_tokens=3)
-    results = simulate(sizes, work, alike=True)
+    with programs_run() as programs:
+        results = simulate(sizes, work, alike=True)
+    calls = {each.call for program in programs for each in program.instructions}
+    assert WRITE.in_place in calls and WRITE.kernel not in calls  # the cache is never copied,
+    assert all(len(shape) < 6 for shape in shapes_sent(programs))  # or sent
     assert all(result[:2] == results[0][:2] for result in results)
     assert_close(results[0][:2], (expected(config, params, 4), outcomes(others)))
     each_block = sum(x.numel() for x in alone._pipeline.caches) // 5
@@ -107,11 +129,7 @@ def test_plain_params_are_laid_out(sizes):
 
 def test_new_params_need_no_trace_and_no_weight_moves():
     config = dataclasses.replace(SHALLOW, width=16)
-    params, programs, run = params_of(config), set(), Compiled.__call__
-
-    def noted(compiled, tensors):
-        programs.add(compiled.program)
-        return run(compiled, tensors)
+    params = params_of(config)
 
     def work(mesh):
         step = step_of(config, mesh, [cf.zero()])
@@ -125,11 +143,11 @@ def test_new_params_need_no_trace_and_no_weight_moves():
         engine.params, whole = state.params, cf.unshard(state.params)
         with pytest.raises(cf.Error, match="do not lie as the old ones did"):
             engine.params = whole
-        with mock.patch.object(Runner, "_compile", None), mock.patch.object(Compiled, "__call__", noted):
+        with mock.patch.object(Runner, "_compile", None), programs_run() as programs:
             while engine.busy:
                 engine.step()
         assert_close(outcomes(requests), expected(config, whole, 3))
-        return [math.prod(part.shape) for program in programs for each in starts(program) for part in each.call.parts]
+        return [*map(math.prod, shapes_sent(programs))]
 
     for sent in cf.launch(work, 2, cf.Mesh("cpu", dp=2)):
         assert 0 < max(sent) <= 2 * 4 * 16 < 16 * 16  # two tokens' hidden units, and the smallest matrix

@@ -29,7 +29,7 @@ _mover = Runner("place() or unshard()", None, casual=True)
 _compared: dict[Hashable, bool] = {}
 
 
-def _moved(tensors: Sequence[Tensor], layouts: Sequence[Layout], plain: bool) -> list[Tensor]:
+def moved(tensors: Sequence[Tensor], layouts: Sequence[Layout], plain: bool) -> list[Tensor]:
     """Copies of placed tensors in other layouts, made by one program for each mesh."""
 
     def make(call: Call, targets: Sequence[Layout], mesh: Mesh) -> Job:
@@ -59,7 +59,7 @@ def _with_tensors(tree: Tree, change: Any) -> Tree:
 
 def unshard(tree: Tree) -> Tree:
     """The tree with each placed or lazy tensor as a whole, plain copy. Every rank must call it, and gets all."""
-    return _with_tensors(tree, lambda _, xs: map(loaded, _moved(xs, [REPLICATED] * len(xs), plain=True)))
+    return _with_tensors(tree, lambda _, xs: map(loaded, moved(xs, [REPLICATED] * len(xs), plain=True)))
 
 
 def local(tree: Tree) -> Tree:
@@ -93,7 +93,7 @@ def place(tree: Tree, specs: Specs, *, mesh: Mesh | None = None, local: bool = F
         layouts = [layout_of(own, shape, sizes) for own, shape in zip(axes, shapes)]
         _compare_replicas(paths, tensors, shapes, layouts, bound, local)
         results = unshard([x if isinstance(x, Placed) and x.form.mesh != bound else None for x in tensors])
-        results = _moved([x if whole is None else whole for x, whole in zip(tensors, results)], layouts, plain=False)
+        results = moved([x if whole is None else whole for x, whole in zip(tensors, results)], layouts, plain=False)
         with together(bound.size > 1 and Lazy in map(type, results)):
             return [x if isinstance(x, Placed) else cut(x, *form) for x, *form in zip(results, shapes, layouts)]
 

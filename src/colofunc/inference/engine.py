@@ -15,7 +15,7 @@ from colofunc.api.call import Call
 from colofunc.api.placed import Placed
 from colofunc.api.runner import Runner
 from colofunc.core import tree
-from colofunc.core.errors import Error, check_count, listing
+from colofunc.core.errors import Error, listing
 from colofunc.core.mesh import Mesh
 from colofunc.data import Tokenizer
 from colofunc.inference import weights
@@ -98,7 +98,7 @@ class Engine:
             self.max_length = number("Engine(): max_length", max_length, 1, self._decoder.length or 2**24)
         counts = {"block_size": block_size, "max_sequences": max_sequences, "step_tokens": step_tokens}
         for name, count in (counts if blocks is None else counts | {"blocks": blocks}).items():
-            check_count("Engine()", name, count)
+            number(f"Engine(): {name}", count, 1, 2**24)
         self._seed = number("Engine(): seed", seed, -(2**63), 2**64 - 1)
 
         self._shapes = weights.shapes_of(self._decoder)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from colofunc.api.placed import Placed, place_on
-from colofunc.api.placement import _moved, unshard
+from colofunc.api.placement import moved, unshard
 from colofunc.core.errors import Error
 from colofunc.core.layout import REPLICATED, Layout, Partial
 from colofunc.core.mesh import Mesh
@@ -185,7 +185,7 @@ class Pipeline:
     def _bring(self, flight: _Flight, index: int) -> None:
         """Sends the residual stream to where a part starts, unless it is there."""
         if flight.x.form.layout != (layout := self._entries[index]):
-            flight.x = _moved([flight.x], [layout], plain=False)[0]
+            flight.x = moved([flight.x], [layout], plain=False)[0]
 
     def _run(self, index: int, flight: _Flight) -> None:
         part = self._parts[index]

@@ -42,10 +42,11 @@ def check_params(params: Any, shapes: dict[str, torch.Size]) -> None:
     found = _by_path(params)
     wrong = [f"{path}  is missing" for path in shapes if not isinstance(found.get(path), Tensor)]
     wrong += [
-        f"{path}  is {list(x.shape)}, and not {list(shapes[path])}" if path in shapes else f"{path}  is not the model's"
+        f"{path}  is {list(x.shape)}, and not {list(shapes[path])}"
         for path, x in found.items()
-        if isinstance(x, Tensor) and x.shape != shapes.get(path)
+        if isinstance(x, Tensor) and x.shape != shapes.get(path, x.shape)
     ]
+    wrong += [f"{path}  is not the model's" for path in found if path not in shapes]
     wrong += [f"{path}  is on the meta device" for path, x in found.items() if isinstance(x, Tensor) and x.is_meta]
     if wrong:
         raise Error(f"Engine(): the params do not fit the config:{listing(wrong)}Pass those that its init() makes.")
