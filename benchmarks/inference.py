@@ -2,7 +2,7 @@
 
 Both are greedy, in float32, with a cache, and must make the same tokens. Each request makes exactly as many as it asks
 for. transformers pads a batch to its longest prompt and runs it to its longest completion, so it is also given the
-requests sorted by that length, in smaller batches. The ratio is against the best of these.
+requests sorted by that length, in smaller batches. The fastest of these in the first run is the one that races.
 """
 
 import argparse
@@ -48,7 +48,8 @@ def theirs(model: Any, requests: Requests, size: int) -> list[list[int]]:
 
 
 def race(model: Any, requests: Requests, rounds: int) -> dict[str, list[float]]:
-    """Each contender's seconds. The first of them is the warm-up, in which a new engine traces every shape."""
+    """Each contender's seconds. In the first run the engine is new, and traces every shape. transformers is warm."""
+    theirs(model, [([0], 2)], 1)
     engine = cf.inference.Engine(*cf.models.from_huggingface(model), mesh=cf.Mesh(model.device))
     runs: dict[str, Callable[[], Any]] = {"colofunc": functools.partial(ours, engine, requests)}
     for size in dict.fromkeys(min(size, len(requests)) for size in BATCHES):
@@ -60,18 +61,22 @@ def race(model: Any, requests: Requests, rounds: int) -> dict[str, list[float]]:
             seconds[name].append(taken)
         if others := [name for name in names if results[name] != results["colofunc"]]:
             raise cf.Error(f"colofunc made other tokens than {others[0]}, so their times cannot be compared.")
+        names[1:] = [min(names[1:], key=lambda name: seconds[name][0])]
     return seconds
 
 
 def report(requests: Requests, seconds: dict[str, list[float]]) -> None:
     read, made = sum(len(prompt) for prompt, _ in requests), sum(count for _, count in requests)
     print(f"Requests: {len(requests)}, with {read} tokens to read and {made} to make")
-    (_, own), *_ = seconds.items()
     for name, (first, *rest) in seconds.items():
-        print(f"  {name:28} {statistics.median(rest):6.2f} s ({min(rest):.2f} to {max(rest):.2f}), first {first:.2f} s")
-    best = min(list(seconds.values())[1:], key=lambda times: statistics.median(times[1:]))
+        later = f", then {statistics.median(rest):.2f} s ({min(rest):.2f} to {max(rest):.2f})" if rest else ""
+        print(f"  {name:28} first {first:.2f} s{later}")
+    own, best = (times for times in seconds.values() if len(times) > 1)
     first, *rest = (their / our for their, our in zip(best, own))
-    print(f"  The best of transformers / colofunc: {statistics.median(rest):.2f}, and {first:.2f} in the first run")
+    print(
+        f"  The best of transformers / colofunc: {statistics.median(rest):.2f}, and {first:.2f} in the first run",
+        flush=True,
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -82,7 +87,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--requests", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=64, help="the longest prompt and completion; the shortest is 4")
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args(argv)
+    if min((given := parser.parse_args(argv)).requests, given.rounds, given.tokens - 3) < 1:
+        parser.error("it takes at least 1 request, 1 round and 4 tokens")
     model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32).to(cf.Mesh().device)
     print(f"{given.model} on {model.device}, with {torch.get_num_threads()} threads")
     mixed, middle = range(4, given.tokens + 1), range(given.tokens // 2, given.tokens // 2 + 1)

@@ -9,7 +9,8 @@ def test_the_race_times_equal_tokens_only(monkeypatch, capsys):
     requests = inference.draw(128, 9, range(1, 4), range(1, 4))
     seconds = inference.race(served.tiny(), requests, 1)
     assert list(seconds) == ["colofunc", "transformers, batches of 9", "transformers, batches of 8"]
-    inference.report(requests, dict(zip(seconds, ([4, 1], [2, 3], [6, 2]))))
+    assert sorted(map(len, seconds.values())) == [1, 2, 2]
+    inference.report(requests, dict(zip(seconds, ([4, 1], [7], [6, 2]))))
     assert "colofunc: 2.00, and 1.50 in the first run" in capsys.readouterr().out
     monkeypatch.setattr(inference, "ours", lambda *_: [])
     with pytest.raises(cf.Error, match="other tokens"):
