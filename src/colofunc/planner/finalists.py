@@ -15,7 +15,7 @@ from colofunc.planner.search import Search
 _LISTED = 10  # plans that are returned
 _COMPILED = 6  # of them at most,
 _CLOSE = 1.2  # whose estimates are within this factor of the best
-_ALLOWANCE = 150_000  # for all builds, in nodes: about half a minute. A clock would make the choice vary between runs.
+_ALLOWANCE = 60_000  # for all builds, in nodes: about half a minute. A clock would make the choice vary between runs.
 _PASSES = 4  # a build goes through the graph's nodes about this often, and once more for each microbatch
 _REPAIRS = 3  # budgets that are tried for one plan
 
@@ -34,24 +34,26 @@ class Finalists:
         self._too_large: list[Prediction] = []
 
     def among(self, meshes: Sequence[Plan]) -> list[Prediction]:
-        """The best plan of each kind that fits, the compiled ones first."""
-        compiled, estimated, kinds, best = list[Prediction](), list[Prediction](), set(), 0.0
+        """The best plan of each kind that fits, fastest first. That one has been compiled, if any has."""
+        plans: dict[Plan, Prediction] = {}
+        compiled, best, scale = 0, 0.0, 1.0
         for guess in self._search.ranked(meshes):
             kind = dataclasses.replace(guess.plan, microbatches=1, cuts=(), chunks=None, remat=None)
-            if len(kinds) == _LISTED:
+            if len(plans) == _LISTED:
                 break
-            if kind in kinds:
+            if kind in plans:
                 continue
-            wanted = not kinds or (0 < len(compiled) < _COMPILED and guess.time <= _CLOSE * best)
+            wanted = not plans or (0 < compiled < _COMPILED and guess.time <= _CLOSE * best)
             if wanted and self._affords(guess.plan):
                 found = self._fitted(guess)
-            else:
-                found = guess if self._overshoot * guess.memory <= self._search.limits(guess.plan).max() else None
+            else:  # scaled as the best estimate was by its build, so that all the times compare
+                fits = self._overshoot * guess.memory <= self._search.limits(guess.plan).max()
+                found = dataclasses.replace(guess, time=guess.time * scale) if fits else None
             if found:
-                (compiled if found.compiled else estimated).append(found)
-                kinds.add(kind)
-                best = best or guess.time
-        return sorted(compiled, key=lambda prediction: prediction.time) + estimated
+                if not plans:
+                    best, scale = guess.time, found.time / guess.time
+                plans[kind], compiled = found, compiled + found.compiled
+        return sorted(plans.values(), key=lambda x: (float(f"{x.time:.9g}"), not x.compiled))
 
     def _affords(self, plan: Plan) -> bool:
         return self._subject.nodes * (_PASSES + plan.microbatches) <= self._left
