@@ -25,7 +25,8 @@ def test_presets_have_the_published_sizes(name, count):
 
 
 def test_json_lists_plans_whose_code_runs(capsys):
-    assert main(["plan", "--model", "tiny", "--hosts", "2", "--gpus", "1", "--device", "v100", "--batch", "8", "--memory", "1GiB", "--json"]) == 0
+    words = "plan --model tiny --hosts 2 --gpus 1 --device v100 --batch 8 --memory 1GiB --json"
+    assert main(words.split()) == 0
     found = json.loads(capsys.readouterr().out)
     times = [plan["seconds"] for plan in found["plans"]]
     assert (found["ranks"], found["batch"], found["length"]) == (2, 8, 16) and len(times) > 1 and times == sorted(times)

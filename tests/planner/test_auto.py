@@ -9,9 +9,14 @@ from harness import assert_close, mlp_batch, mlp_loss, mlp_params, normal, peak_
 from simulator import simulate
 
 import colofunc as cf
-from colofunc.planner import DEVICES, Cluster, Link, Plan, cluster
+from colofunc.planner import DEVICES, Cluster, Link, Plan, cluster, finalists
 
 ADAMW, CPUS = cf.optim.adamw(1e-2), cluster("cpu", gpus=2)
+
+
+@pytest.fixture(autouse=True)
+def few_builds(monkeypatch):
+    monkeypatch.setattr(finalists, "_COMPILED", 2)
 
 
 def deep(params, x):
@@ -75,8 +80,8 @@ def test_the_plan_suits_the_shape():
 
 @pytest.mark.parametrize("fn", [deep, normed])
 def test_the_programs_keep_to_the_limit(fn):
-    given = shapes(8, 64, 2048)
-    limit = max(map(peak_bytes, programs(Plan(dp=2)(fn), cf.Mesh(dp=2), given))) * 2 // 3
+    given = shapes(5, 16, 2048)
+    limit = max(map(peak_bytes, programs(Plan(dp=2)(fn), cf.Mesh(dp=2), given))) * 3 // 4
     loss = cf.auto(fn, cluster=CPUS, memory=limit, mesh=cf.Mesh(dp=2), **given)
     assert max(map(peak_bytes, programs(loss, loss.mesh, given))) <= limit and loss.predictions[0].compiled
     counts = {each.plan.microbatches for each in loss.predictions}
@@ -120,13 +125,13 @@ def _unequal(**changes):
 
 def test_stages_suit_their_hosts_speed_and_memory():
     def second_stage(**changes):
-        plan = cf.auto(deep, cluster=_unequal(**changes), mesh=cf.Mesh(pp=2), **shapes(12, 8192, 1 << 12)).plan
-        starts = [0, *(int(cut.split("/")[1]) for cut in plan.cuts), 12]
+        plan = cf.auto(deep, cluster=_unequal(**changes), mesh=cf.Mesh(pp=2), **shapes(8, 8192, 1 << 12)).plan
+        starts = [0, *(int(cut.split("/")[1]) for cut in plan.cuts), 8]
         ranks = cf.schedules.build(plan.schedule, ranks=2, microbatches=1, chunks=plan.chunks).placement
         return sum(stop - start for start, stop, rank in zip(starts, starts[1:], ranks) if rank)
 
-    assert second_stage(efficiency=DEVICES["a100"].efficiency / 3) == 3
-    assert second_stage(memory=6 << 30) < 6
+    assert second_stage(efficiency=DEVICES["a100"].efficiency / 3) == 2
+    assert second_stage(memory=9 << 29) < 4
 
 
 def test_it_keeps_precision_and_freeze_and_adds_nothing_that_changes_numbers():

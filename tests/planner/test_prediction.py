@@ -50,7 +50,7 @@ def test_zero_keeps_and_sends_what_its_formulas_say(stage, keep, kept, passes):
     count, layers = 10**6, chain(10, forward=0, params=4 * 10**5)
     plan = Plan(dp=4, zero=stage, keep=keep, microbatches=2)
     found = predict(plan, layers, cluster=hosts(4, between=Link(0, 1)), rows=8, overlap=False)
-    assert sum(found.by_kind[kind] for kind in ("weights", "optimizer", "gradients")) == kept * count
+    assert sum(found.by_kind[kind] for kind in ("parameters", "optimizer", "gradients")) == kept * count
     assert found.time == pytest.approx(passes * 4 * count * 3 / 4)
 
 
@@ -77,7 +77,7 @@ def test_all_reduces_grow_with_the_rows():
 def test_a_tied_weight_is_held_twice_and_summed_once():
     layers, cluster = chain(2, forward=0, tied={"embed": 1000}), hosts(2, between=Link(0, 1))
     together, apart = (predict(Plan(pp=pp), layers, cluster=cluster, rows=1) for pp in (1, 2))
-    assert together.by_kind["weights"] == apart.by_kind["weights"] == 1000
+    assert together.by_kind["parameters"] == apart.by_kind["parameters"] == 1000
     assert (together.time, apart.time) == pytest.approx((0, 1000))
 
 

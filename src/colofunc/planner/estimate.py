@@ -24,6 +24,8 @@ class Training:
     rows: int  # of the whole batch
     moments: float = 2  # the optimizer's bytes for each of the params'
     holds_gradients: bool = True  # whether the update waits for all of them, as it does under clipping
+    batch_bytes: int = 0
+    other_bytes: int = 0  # of the function's other arguments and its constants, which every rank holds whole
     overlap: bool = True  # whether communication runs beside computation, on devices that can do both
 
 
@@ -56,6 +58,7 @@ class Estimate:
         self._stage_of = numpy.repeat(numpy.arange(len(starts)), numpy.diff([*starts, len(table)]))
         self._rows = microbatch_rows(plan, training)
         self._working = table["working"] + table["scratch"] / numpy.ceil(self._rows)  # for each row
+        self._inputs = numpy.full(plan.pp, training.batch_bytes / plan.dp + training.other_bytes)
         self._overlaps = training.overlap and grid.overlaps
         # An update that needs only its own leaf is shared out under plain data parallelism too.
         self._zero = max(plan.zero, int(not training.holds_gradients)) if plan.dp > 1 else 0
@@ -70,7 +73,7 @@ class Estimate:
                 self._ties.append((size, sorted(owners)))
                 self._shared[list(owners)] += size
         self._own = self._by_rank(self._by_stage(self._trained))
-        self._bucket = bucket_bytes(int(self.kept["weights"].max() + self.kept["optimizer"].max()))
+        self._bucket = bucket_bytes(int(self.kept["parameters"].max() + self.kept["optimizer"].max()))
 
     def _by_stage(self, layers: Any, combine: Any = numpy.add) -> Any:
         return combine.reduceat(layers, self.starts, axis=-1)
@@ -96,7 +99,10 @@ class Estimate:
     def kept(self) -> dict[str, Any]:
         """The bytes that last from step to step."""
         weights = self._own + self._by_rank(self._by_stage(self._table["frozen"]))
-        return {"weights": weights / self._split(3), "optimizer": self._training.moments * self._own / self._split(1)}
+        return {
+            "parameters": weights / self._split(3),
+            "optimizer": self._training.moments * self._own / self._split(1),
+        }
 
     @functools.cached_property
     def gradients(self) -> Any:
@@ -120,7 +126,7 @@ class Estimate:
     @property
     def state(self) -> Any:
         """All but the activations."""
-        return sum(self.kept.values()) + self.gradients + self.buffers
+        return sum(self.kept.values()) + self.gradients + self.buffers + self._inputs
 
     @functools.cached_property
     def activations(self) -> Any:
@@ -155,7 +161,8 @@ class Estimate:
             activations = numpy.clip(budget, self.least_activations, activations)
         elif self.plan.microbatches == 1:  # gradients then appear only as activations go
             gradients = numpy.maximum(gradients - activations, 0)
-        return {**self.kept, "gradients": gradients, "buffers": self.buffers, "activations": activations}
+        fed = {"activations": activations, "inputs": self._inputs}
+        return {**self.kept, "gradients": gradients, "buffers": self.buffers, **fed}
 
     @property
     def recomputes(self) -> bool:
@@ -170,7 +177,7 @@ class Estimate:
         each = numpy.ceil(self._rows) * table["output" if recomputing else "saved"]
         loads = lasting * (self._trained + table["frozen"]) + held[:, None] * each
         working = numpy.ceil(self._rows) * self._largest(self._working + recomputing * table["saved"])
-        return loads, ((limits - self.buffers - working) / chunks)[ranks]
+        return loads, ((limits - self.buffers - self._inputs - working) / chunks)[ranks]
 
     # Time
 

@@ -20,7 +20,7 @@ _PASSES = 4  # a build goes through the graph's nodes about this often, and once
 _REPAIRS = 3  # budgets that are tried for one plan
 
 _REMEDIES = {
-    "weights": "more ranks, or offloading with cf.zero(offload=)",
+    "parameters": "more ranks, or offloading with cf.zero(offload=)",
     "optimizer": "more ranks, an optimizer with less state, or cf.freeze",
     "activations": "shorter or fewer rows, or cf.precision",
 }
@@ -123,6 +123,6 @@ class Finalists:
             "It is:",
             *(f"  {line}" for line in str(smallest.plan).splitlines()),
             *(f"The function cannot have {what}. {why}" for what, why in self._subject.refusals.items()),
-            f"Allow more memory, or try {_REMEDIES.get(kinds[0][1], _REMEDIES['weights'])}.",
+            f"Allow more memory, or try {_REMEDIES.get(kinds[0][1], _REMEDIES['parameters'])}.",
         ]
         return "\n".join(lines)

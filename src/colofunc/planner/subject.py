@@ -100,7 +100,9 @@ class Subject:
         reached = traced.graph.downstream([traced.arguments[0].used])
         leafwise = all(x.made_by(ADAMW) for x in updates) and len(reached.intersection(updates)) == 1
         share = sum(x.bytes for x in moments) / max(sum(x.bytes for x in values_of(trained)), 1)
-        return Training(self.rows, share, holds_gradients=not leafwise or bool(transform.scaling_of(self._transforms)))
+        holds = not leafwise or bool(transform.scaling_of(self._transforms))
+        batch, *rest = (sum(x.bytes for x in values_of(each)) for each in Call(self.args[1:]).abstract()[0])
+        return Training(self.rows, share, holds, batch, sum(rest) + sum(x.bytes for x in self._traced.graph.constants))
 
     def _job(self, traced: Traced, extra: transform.Transform, sizes: dict[str, int]) -> Job:
         job = Job(make_plan(traced, [None] * len(traced.arguments), (*self._transforms, extra), sizes))
