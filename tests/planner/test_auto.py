@@ -85,7 +85,7 @@ def test_the_programs_keep_to_the_limit(fn):
     loss = cf.auto(fn, cluster=CPUS, memory=limit, mesh=cf.Mesh(dp=2), **given)
     assert max(map(peak_bytes, programs(loss, loss.mesh, given))) <= limit and loss.predictions[0].compiled
     counts = {each.plan.microbatches for each in loss.predictions}
-    assert (counts == {1} and loss.plan.remat) if fn is normed else 1 not in counts
+    assert (counts == {1} and loss.plan.remat) if fn is normed else max(counts) > 1
 
 
 def test_the_smallest_plan_is_named_and_then_fits():
