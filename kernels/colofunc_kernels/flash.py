@@ -19,11 +19,11 @@ _SCORES = {True: 1 << 20, False: 1 << 26}  # that the torch form holds at once, 
 
 
 def _example(run: Callable[..., Any], make: Maker) -> Any:
-    return run(make(1, 4, 70, 24), make(1, 2, 70, 24), make(1, 2, 70, 24), None, True, 0.2)
+    return run(make(1, 2, 70, 24), make(1, 1, 70, 24), make(1, 1, 70, 24), None, True, 0.2)
 
 
 def _backward_example(run: Callable[..., Any], make: Maker) -> Any:
-    return _example(lambda *args: run(make(1, 4, 70, 24), *attention_forward.torch(*args), *args), make)
+    return _example(lambda *args: run(make(1, 2, 70, 24), *attention_forward.torch(*args), *args), make)
 
 
 def _outside(spans: Tensor, columns: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from colofunc_kernels import attending
 from colofunc_kernels.attending import wide
 from colofunc_kernels.choice import Maker, kernel
-from colofunc_kernels.patterns import BigBird, Pattern, table
+from colofunc_kernels.patterns import Fixed, Pattern, table
 
 _ELEMENTS = {True: 1 << 19, False: 1 << 26}  # of scores and gathered keys at once: a CPU's cache, and elsewhere
 _TALLEST = 256  # queries that share one gathering of keys
@@ -118,16 +118,16 @@ def _as_blocks(x: Tensor, index: Tensor) -> tuple[int, Tensor, Tensor]:
     return 0, index.flatten(), x.unflatten(1, (index.shape[1], x.shape[1] // index.shape[1])).flatten(0, 1)
 
 
-_EXAMPLE = BigBird(window_blocks=1, layouts=2)
+_EXAMPLE = Fixed(window_blocks=2, layouts=2)
 
 
 def _example(run: Callable[..., Any], make: Maker) -> Any:
-    return run(make(1, 2, 60, 24), make(1, 1, 60, 24), make(1, 1, 60, 24), None, True, 0.2, pattern=_EXAMPLE)
+    return run(make(1, 2, 40, 24), make(1, 1, 40, 24), make(1, 1, 40, 24), None, True, 0.2, pattern=_EXAMPLE)
 
 
 def _backward_example(run: Callable[..., Any], make: Maker) -> Any:
     def backward(*args: Any, **options: Any) -> Any:
-        return run(make(1, 2, 60, 24), *sparse_attention_forward.torch(*args, **options), *args, **options)
+        return run(make(1, 2, 40, 24), *sparse_attention_forward.torch(*args, **options), *args, **options)
 
     return _example(backward, make)
 

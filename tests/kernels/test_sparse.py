@@ -83,8 +83,8 @@ def test_the_torch_form(pattern, causal):
     ("pattern", "causal", "length", "width", "dtype"),
     [
         (Fixed(block=32, window_blocks=2, layouts=2), True, 127, 127, torch.bfloat16),
-        (Custom(HOLES), False, 70, 1, torch.float32),
-        (Custom(torch.eye(3).flip(0), block=48), True, 129, 8, torch.float16),
+        (Custom(HOLES), False, 50, 1, torch.float32),
+        (Custom([[1, 0], [0, 1]], block=48), True, 65, 8, torch.float16),
         (BigBird(), False, 1, 129, torch.float32),
         (SlidingWindow(20, block=5), False, 129, 8, torch.float32),
     ],

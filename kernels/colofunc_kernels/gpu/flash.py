@@ -83,7 +83,7 @@ class _Call(NamedTuple):
             lists = *_steps(pattern, keys, causal, own, by_keys, q.device), layouts
         if mask is not None:
             mask = mask.expand(batch, heads, queries, keys)
-            mask = mask.mT if by_keys else mask
+            mask, stages = mask.mT if by_keys else mask, 2  # its tiles are prefetched too
         launch(
             kernel,
             (batch * sides.shape[1] * -(-sides.shape[2] // own),),
