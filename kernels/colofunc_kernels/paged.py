@@ -35,11 +35,15 @@ def _example(write: Callable[..., Any], attend: Callable[..., Tensor], make: Mak
     return keys, values, attend(q, keys, values, tables, starts, lengths, angles.cos(), angles.sin())
 
 
+def _write_example(run: Callable[..., Any], make: Maker) -> tuple[Tensor, ...]:
+    return _example(run, paged_attention.torch, make)
+
+
 def _fits(q: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> bool:
     return q.shape[2] <= 256 and capability(q.device) >= (8, 0)
 
 
-@kernel("paged", lambda run, make: _example(run, paged_attention.torch, make))
+@kernel("paged", _write_example)
 def write_paged(
     keys: Tensor,
     values: Tensor,

@@ -13,6 +13,7 @@ import pytest
 import torch
 from harness import assert_close
 from inference.decoding import GPT, LLAMA, PROMPTS, engine_of, greedy, is_empty, logprobs_of, outcomes, params_of
+from interpreted import interpreted
 from simulator import simulate
 
 import colofunc as cf
@@ -198,6 +199,15 @@ def test_bfloat16():
     (request,) = engine_of(ONE_LAYER, params).generate(PROMPTS[3:], max_tokens=3, top_k=3)
     exact = logprobs_of(ONE_LAYER, params_of(ONE_LAYER), request.prompt + request.tokens)
     assert request.completions[0].logprobs == pytest.approx(exact[range(3, 6), request.tokens].tolist(), abs=0.1)
+
+
+def test_the_triton_kernels_decode():
+    params = optree.tree_map(torch.Tensor.float, params_of(ONE_LAYER))
+    with interpreted() as launched:
+        found = engine_of(ONE_LAYER, params).generate(PROMPTS[2:], temperature=0, max_tokens=2)
+    expected = [greedy(ONE_LAYER, params_of(ONE_LAYER), prompt, 2) for prompt in PROMPTS[2:]]
+    torch.testing.assert_close(outcomes(found), expected, rtol=0, atol=1e-4)
+    assert {"write_slots", "attend_pages"} <= set(launched)
 
 
 BAD = {

@@ -9,7 +9,7 @@ import math
 import zlib
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy
 import torch
@@ -144,10 +144,12 @@ class Pipeline:
         last, self._flights[-1] = self._flights[-1], None
         return self._results(last) if last and last.rows else []
 
-    def _placed(self, whole: Any, layout: Layout) -> Placed:
-        whole = torch.from_numpy(whole)
-        piece = layout.piece(whole, self._sizes, self._at).to(self._device, non_blocking=True)
-        return wrap(piece, whole.shape, whole.dtype, layout, self._mesh, self._device)
+    def _piece(self, whole: numpy.ndarray, layout: Layout) -> Tensor:
+        return layout.piece(torch.from_numpy(whole), self._sizes, self._at).to(self._device, non_blocking=True)
+
+    def _placed(self, whole: numpy.ndarray, layout: Layout) -> Placed:
+        piece = self._piece(whole, layout)
+        return wrap(piece, whole.shape, piece.dtype, layout, self._mesh, self._device)
 
     def _start(self, batch: Batch) -> _Flight:
         count, size = padded(max(work.tokens for work in batch), self._tokens), self._size
@@ -168,16 +170,16 @@ class Pipeline:
 
         turns = []
         if self._turns:
-            here = self._placed(positions, self._by_lane).cell.get()
+            here = self._piece(positions, self._by_lane)
             shape = (self.lanes, count, self._turns[0].shape[1])
             turns = [wrap(x[here], shape, x.dtype, self._by_lane, self._mesh, self._device) for x in self._turns]
-        where = [self._placed(x, self._by_lane) for x in (slots, tables, starts, lengths)]
+        where: list[Any] = [self._placed(x, self._by_lane) for x in (slots, tables, starts, lengths)]
         copies = batch[self._lane].copies
         return _Flight(
             batch,
             self._placed(tokens, self._by_data),
             self._placed(positions, self._by_data),
-            Pages(*where, turns=tuple(turns)),
+            Pages._make([*where, tuple(turns)]),
             torch.tensor(copies, device="cpu").T.to(self._device, non_blocking=True) if copies else None,
             zlib.crc32(tokens.tobytes() + positions.tobytes()),
         )
@@ -185,7 +187,7 @@ class Pipeline:
     def _bring(self, flight: _Flight, index: int) -> None:
         """Sends the residual stream to where a part starts, unless it is there."""
         if flight.x.form.layout != (layout := self._entries[index]):
-            flight.x = moved([flight.x], [layout], plain=False)[0]
+            flight.x = cast(Placed, moved([flight.x], [layout], plain=False)[0])
 
     def _run(self, index: int, flight: _Flight) -> None:
         part = self._parts[index]
@@ -207,7 +209,7 @@ class Pipeline:
         for lane, work in enumerate(flight.batch):
             places[lane, : len(work.rows), 0] = [row.place for row in work.rows]
         if (piece := x.cell.get()) is not None:
-            piece = piece.take_along_dim(self._placed(places, self._by_data).cell.get(), 1)
+            piece = piece.take_along_dim(self._piece(places, self._by_data), 1)
         return wrap(
             piece, (*places.shape[:2], x.shape[2]), x.dtype, x.form.layout or REPLICATED, self._mesh, self._device
         )

@@ -67,7 +67,7 @@ def _argmax(scores: Tensor) -> Tensor:
 
 def _shifted(scores: Tensor, asks: Sequence[Ask]) -> Tensor:
     """With the biases and the penalties."""
-    places, amounts = [], []
+    places, amounts = list[int](), list[float]()
     for row, (settings, *_, made) in enumerate(asks):
         shifts = dict(settings.logit_bias)
         if settings.presence_penalty or settings.frequency_penalty:

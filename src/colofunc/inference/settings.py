@@ -26,6 +26,15 @@ _RANGES: dict[str, tuple[float, float]] = {
     "beam_width": (1, 256),
     "length_penalty": (-10.0, 10.0),
 }
+_NEUTRAL: dict[str, tuple[Any, ...]] = {  # the values of sampling's settings that beam search can honour
+    "temperature": (0, 1),
+    "top_k": (0,),
+    "top_p": (1,),
+    "top_p_decay": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "logit_bias": ({},),
+}
 _OPTIONAL = ("max_tokens", "seed", "beam_width")
 
 
@@ -106,8 +115,7 @@ class Settings:
             return
         if self.n > self.beam_width:
             raise Error(f"n is {self.n}, but beam_width keeps only {self.beam_width} completions.")
-        neutral = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "top_p_decay": (1,), "logit_bias": ({},)}
-        for name, values in (neutral | {"presence_penalty": (0,), "frequency_penalty": (0,)}).items():
+        for name, values in _NEUTRAL.items():
             if getattr(self, name) not in values:
                 raise Error(f"{name} is for sampling, and beam_width asks for beam search. Leave one of them out.")
 
