@@ -22,6 +22,7 @@ from colofunc.compiler.regions import fuse_regions
 from colofunc.compiler.residency import Residency, gradients, stowed
 from colofunc.compiler.traffic import participants
 from colofunc.compiler.unroll import unroll
+from colofunc.core import heap
 from colofunc.core.mesh import coordinates
 from colofunc.core.program import Group, Program, registers
 from colofunc.core.stores import Store
@@ -41,6 +42,7 @@ class Built:
     runs: list[Lowered]
 
 
+@heap.uncollected()
 def build(
     planned: Planned,
     mesh: dict[str, int],

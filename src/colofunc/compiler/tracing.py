@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from colofunc.core import tree
+from colofunc.core import heap, tree
 from colofunc.core.errors import Error, describe, listing
 from colofunc.core.layout import Shape
 from colofunc.core.mesh import Mesh
@@ -59,7 +59,7 @@ def add_input(graph: Graph, like: Any) -> Value:
 
 @contextlib.contextmanager
 def recording(tracer: Tracer, role: Role) -> Iterator[None]:
-    with tracer.tracing(role), Capture():
+    with heap.uncollected(), tracer.tracing(role), Capture():
         yield
 
 

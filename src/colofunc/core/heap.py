@@ -4,10 +4,13 @@ glibc holds on to freed tensors that lie between lasting ones, and seldom reuses
 double a rank's resident memory. Yet it gives back the top of its heap after each step, and the next pays for each page.
 """
 
+import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import sys
+from collections.abc import Iterator
 
 _WORTH_BYTES = 1 << 18
 _SLACK = 1.02
@@ -46,3 +49,15 @@ class Ceiling:
         if _trim and resident() > _SLACK * self._needed:
             _trim(0)
             self._needed = max(self._needed, resident())
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Pauses Python's search for cycles. A graph is many small objects that all last, so it would only cost time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()

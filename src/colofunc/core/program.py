@@ -87,8 +87,12 @@ class Program:
 
 def registers(item: Any) -> list[Register]:
     """The registers in an instruction's arguments or results."""
-    if isinstance(item, Register):
+    if type(item) is Register:
         return [item]
-    if isinstance(item, list | tuple):
-        return [register for inner in item for register in registers(inner)]
-    return registers(list(item.values())) if isinstance(item, dict) else []
+    found: list[Register] = []
+    for inner in item.values() if type(item) is dict else item if isinstance(item, (tuple, list)) else ():
+        if type(inner) is Register:
+            found.append(inner)
+        elif isinstance(inner, (tuple, list, dict)) and inner:
+            found += registers(inner)
+    return found
