@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import colofunc_kernels
 import torch
 import torch.nn.functional as F
 
@@ -21,9 +22,13 @@ def _loss(params: Params, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(params["x"] @ params["head"].T, targets)
 
 
-def _eager(params: Params, targets: torch.Tensor) -> Any:
+def _alone(params: Params, targets: torch.Tensor) -> torch.Tensor:
+    return colofunc_kernels.linear_cross_entropy(params["x"], params["head"], targets)
+
+
+def _eager(params: Params, targets: torch.Tensor, fn: Callable[..., torch.Tensor] = _loss) -> Any:
     leaves = {name: x.detach().requires_grad_() for name, x in params.items()}
-    loss = _loss(leaves, targets)
+    loss = fn(leaves, targets)
     return loss.detach(), dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()))))
 
 
@@ -38,9 +43,11 @@ def main(argv: list[str] | None = None) -> None:
 
     contenders: dict[str, Callable[[], Any]] = {"eager": partial(_eager, *args)}
     contenders |= {name: partial(cf.value_and_grad(_loss), *args) for name in ("apart", "fused")}
+    contenders["library"] = partial(_eager, *args, _alone)
     with mock.patch.object(table, "loss_chunks", return_value=0):
         expected = contenders["apart"]()
     torch.testing.assert_close(contenders["fused"](), expected)
+    torch.testing.assert_close(contenders["library"](), expected)
     given = x.nbytes + head.nbytes
     peaks = {name: given + meters.peak_bytes(lambda run=run: run, device) for name, run in contenders.items()}  # type: ignore[misc]
     rounds = [{name: meters.timed(run, device)[0] for name, run in contenders.items()} for _ in range(options.rounds)]

@@ -160,8 +160,9 @@ def _each(inputs: list[Any], targets: Tensor, ignore_index: int, start: Any, gro
         lse, picked = losses.joined(group, start, len(weight), targets, *pair)
         return losses.row_losses(lse, picked, targets, ignore_index), (x, weight, bias, targets, lse)
 
-    def backward(*saved: Any) -> Any:
-        return _summed(group, *linear_cross_entropy_backward(*saved, ignore_index, start, **options))  # type: ignore[call-arg]
+    def backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, lse: Tensor) -> Any:
+        grads = linear_cross_entropy_backward(grad, x, weight, bias, targets, lse, ignore_index, start, **options)
+        return _summed(group, *grads)
 
     return differentiable(forward, backward, *inputs)
 

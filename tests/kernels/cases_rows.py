@@ -1,7 +1,7 @@
 """Calls at real sizes, whose launches `test_compile.py` compiles. It reads `CASES` from every `cases_*.py` here.
 
 A case takes `make(*shape, dtype=torch.bfloat16)`, which gives a meta tensor, and calls kernels on such tensors.
-Between them these take every branch that is chosen at compile time, at the largest tile of each kernel.
+These take the largest tile of each kernel, and rows that are wider still.
 """
 
 import torch
@@ -59,6 +59,7 @@ def adamw_and_lamb(make):
     params, grads = [make(128256, 8192, dtype=F32), make(8192, dtype=F32)], [make(128256, 8192), make(8192)]
     optimizers.adamw_step(params, grads, params, params, 1, 1e-3, loss_scale=1024.0)
     optimizers.lamb_step(params, grads, params, params, 1, 1e-3)
+    optimizers.adamw_step(*[[make(50257, dtype=F16)]] * 4, 1, 1e-3)
 
 
 def fp8_and_bits(make):

@@ -70,5 +70,6 @@ def cross_entropy_backward(
     logits, tile = as_rows(logits), tiling(logits.shape[1], _BLOCK // 2)
     out = logits if overwrite else logits.new_empty(logits.shape)
     args = grad, grad.stride(0), *with_stride(logits), targets.contiguous(), lse.contiguous(), out, out.stride(0)
-    launch(_cross_entropy_gradient, grid(*out.shape, tile), *args, *out.shape, ignore_index, start or 0, **tile)
+    count, width = out.shape
+    launch(_cross_entropy_gradient, grid(count, width, tile), *args, count, width, ignore_index, start or 0, **tile)
     return out
