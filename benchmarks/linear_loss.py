@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import colofunc as cf
 from benchmarks import meters
-from colofunc.compiler import table
+from colofunc.graph import table
 
 Params = dict[str, torch.Tensor]
 

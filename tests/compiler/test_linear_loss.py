@@ -24,7 +24,7 @@ from simulator import simulate
 
 import colofunc as cf
 from colofunc import P
-from colofunc.compiler import table
+from colofunc.graph import table
 
 CLASSES = 11
 

@@ -9,7 +9,7 @@ import torch
 
 from colofunc.compiler.emitter import members
 from colofunc.compiler.fuse import fuse_sums, fuse_updates
-from colofunc.compiler.fusions import fuse_kernels
+from colofunc.compiler.fusions import fuse_kernels, fuse_steps
 from colofunc.compiler.hoist import hoist_updates
 from colofunc.compiler.lower import Lowered, Lowering
 from colofunc.compiler.memory import Memory
@@ -109,11 +109,11 @@ def _shared_graph(planned: Planned, device: torch.device) -> tuple[Graph, list[N
     """The phases that are the same for all ranks. Gives the graph, and the ops that took the fallback."""
     source, space = planned.problem.graph, planned.problem.space
     partitioned = partition(planned.problem)
-    graph = recompute(fuse_kernels(partitioned.graph, planned.problem.space.sizes, device), planned)
+    graph = recompute(fuse_kernels(partitioned.graph, space.sizes, device), planned)
     inputs = dict(zip(source.inputs, graph.inputs))
     for transform in planned.transforms:
         graph = transform.wire(graph, space.sizes, {inputs[value] for value in planned.params})
-    return fuse_updates(graph), partitioned.fallbacks
+    return fuse_steps(fuse_updates(graph), space.sizes, device, bool(planned.offload)), partitioned.fallbacks
 
 
 def _undivided(graph: Graph, planned: Planned) -> Node | None:

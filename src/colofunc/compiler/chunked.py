@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from colofunc.compiler import entropy
 from colofunc.compiler.emitter import Emitter
 from colofunc.compiler.kernels import kernels_of
 from colofunc.core.layout import At, Cut, Shape, share
 from colofunc.core.program import Part, Register, Start
-from colofunc.graph import ops
 from colofunc.graph.ir import Node, Primitive
 
 Tensor = torch.Tensor
@@ -23,42 +23,15 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _columns(targets: Tensor, ignore: int, table: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each row's column among this rank's logits, and whether it has none. `table` has the column of each class."""
-    absent = targets == ignore
-    columns = targets.masked_fill(absent, 0)
-    if table is None:
-        return columns, absent
-    columns = ops.take(table, 0, columns)
-    return columns.clamp(min=0), absent | (columns < 0)
-
-
-def _exponentials(logits: Tensor, bias: Tensor | None, columns: Tensor, rows: slice, wide: torch.dtype) -> Any:
-    """`exp(logits - peak)`, written over them. For each row: that peak, the log-sum-exp, and the target's logit."""
-    logits = logits.to(wide) if bias is None else logits.to(wide).add_(bias.reshape(-1))
-    picked, peak = logits.gather(1, columns[rows, None])[:, 0], logits.amax(1).nan_to_num_(math.nan, 0, 0)
-    return logits, peak, logits.sub_(peak[:, None]).exp_().sum(1).log_().add_(peak), picked
-
-
-def _losses(lse: Tensor, picked: Tensor, absent: Tensor, rows: slice) -> Tensor:
-    return (lse - picked).masked_fill_(absent[rows], 0)
-
-
-def _gradient(weights: Tensor, peak: Tensor, lse: Tensor, grad: Tensor, classes: Any, rows: slice, dtype: Any) -> Any:
-    """That of the logits, written over their exponentials."""
-    grad, (columns, absent) = grad[rows].to(weights.dtype), classes
-    weights.mul_((grad * (peak - lse).exp_())[:, None])
-    return weights.scatter_add_(1, columns[rows, None], -grad.masked_fill(absent[rows], 0)[:, None]).to(dtype)
-
-
 def _definition(x: Tensor, weight: Tensor, bias: Any, targets: Tensor, ignore: int, _: int, *backward: Any) -> Any:
     """Each row's loss for `x @ weight + bias`. Given the losses' gradient, also those of the three."""
-    (grad, by_class), classes, rows = backward, _columns(targets, ignore, None), slice(None)
-    weights, peak, lse, picked = _exponentials(x @ weight, bias, classes[0], rows, _wide(x.dtype))
-    losses = _losses(lse, picked, classes[1], rows)
+    (grad, by_class), columns = backward, entropy.columns(targets, ignore, None, weight.shape[1])
+    logits = x @ weight if bias is None else x @ weight + bias.view(-1)
+    lse, picked = entropy.statistics(logits, columns)
+    losses = entropy.row_losses(lse, picked, columns, lse.dtype)
     if grad is None:
         return losses, None, None, None
-    logits = _gradient(weights, peak, lse, grad, classes, rows, x.dtype)
+    logits = entropy.gradient(logits, grad, lse, columns).to(x.dtype)
     return losses, logits @ weight.T, logits.T @ x if by_class else x.T @ logits, logits.sum(0)
 
 
@@ -68,11 +41,12 @@ def _flops(node: Node) -> int:
 
 
 def _scratch(node: Node, sizes: dict[str, int]) -> int:
-    """A run's logits, in two dtypes if they are narrow; those of a run computed ahead; and the parts of `dx`."""
+    """A run's logits, those of a run that is computed ahead, and the parts of the input's gradient."""
     (height, width), (_, classes) = (value.layout.local_shape(value.shape, sizes, {}) for value in node.args[:2])
-    dtype, wide = node.args[0].dtype, _wide(node.outputs[0].dtype)
-    each = wide.itemsize * (2 if class_axes(node) else 1) + dtype.itemsize * (dtype != wide)
-    return math.ceil(height / node.args[5]) * classes * each + height * width * dtype.itemsize
+    dtype = max((x.dtype for x in node.args[:3] if x), key=lambda dtype: dtype.itemsize)
+    return (
+        math.ceil(height / node.args[5]) * classes * (2 if class_axes(node) else 1) + height * width
+    ) * dtype.itemsize
 
 
 LINEAR_LOSS = Primitive("linear_loss", _definition, flops=_flops, scratch=_scratch)
@@ -97,59 +71,58 @@ class Chunked:
         self._to, self._node, self._wide = to, node, _wide(node.outputs[0].dtype)
         self._x, self._weight, self._bias, targets, ignore, count, self._grad, self._by_class, table = args
         self._group = tuple(sorted(to.line(*class_axes(node))))
-        runs = (share(self._x.shape[0], count, index) for index in range(count))
-        self._runs = [slice(start, start + length) for start, length in runs]
-        classes = [Register(targets.shape, dtype) for dtype in (torch.int64, torch.bool)]
-        self._classes = tuple(to.emit(_columns, (targets, ignore, table), classes))
+        self._runs = [share(self._x.shape[0], count, index) for index in range(count)]
+        args = (targets, ignore, table, node.args[1].shape[1])
+        self._columns = to.emit(entropy.columns, args, Register(targets.shape, torch.int64))
+        if self._bias and len(self._bias.shape) > 1:
+            self._bias = to.emit(
+                torch.flatten, (self._bias,), Register(self._weight.shape[1:], self._bias.dtype), view="plain"
+            )
 
     def lower(self, at: At) -> list[Register]:
         results: Any = self._node.result
         parts: list[list[Register]] = [[], [], [], []]  # of the losses and the three gradients
-        ahead, ready = len(self._group) > 1, list[Any]()
-        for index, rows in enumerate(self._runs):
+        emit, ahead, ready = self._to.emit, len(self._group) > 1, list[Any]()
+        for index, run in enumerate(self._runs):
             ready += map(self._scores, self._runs[len(ready) : index + 1 + ahead])
-            x, weights, peak, lse, picked = ready[index]
+            x, logits, columns, lse, picked = ready[index]
             if ahead:
-                lse = self._to.emit(torch.logsumexp, (lse, 0), Register(peak.shape, self._wide))
+                lse = emit(torch.logsumexp, (lse, 0), Register(picked.shape, self._wide))
             parts[0].append(
-                self._to.emit(_losses, (lse, picked, self._classes[1], rows), Register(lse.shape, lse.dtype))
+                emit(entropy.row_losses, (lse, picked, columns, self._wide), Register(lse.shape, self._wide))
             )
             if self._grad is None:
                 continue
-            args = (weights, peak, lse, self._grad, self._classes, rows, x.dtype)
-            (logits,) = self._over(_gradient, args, [Register(weights.shape, x.dtype)])
+            args, result = (logits, self._rows(self._grad, run), lse, columns), Register(logits.shape, logits.dtype)
+            logits = emit(entropy.gradient, args, result, in_place=entropy.overwrite_with_gradient)
+            if results[3]:
+                self._add(
+                    parts[3],
+                    emit(torch.sum, (logits, 0), Register(logits.shape[1:], self._wide), {"dtype": self._wide}),
+                )
+            logits = self._join([logits], Register(logits.shape, x.dtype))
             if results[1]:
                 parts[1].append(self._product(logits, self._turned(self._weight)))
-            if results[3]:
-                term = Register(logits.shape[1:], self._wide)
-                self._add(parts[3], self._to.emit(torch.sum, (logits, 0), term, {"dtype": self._wide}))
             if results[2]:
                 left, right = (logits, x) if self._by_class else (x, logits)
                 self._add(parts[2], self._product(self._turned(left), right))
         return [self._join(own, self._to.register(value, at)) for own, value in zip(parts, results) if value]
 
-    def _scores(self, rows: slice) -> tuple[Register, ...]:
-        length, count = rows.stop - rows.start, len(self._group)
-        x = Register((length, self._x.shape[1]), self._x.dtype)
-        logits = self._product(
-            self._to.emit(torch.narrow, (self._x, 0, rows.start, length), x, view="plain"), self._weight
-        )
-        found = [Register(shape, self._wide) for shape in (logits.shape, *[(length,)] * 3)]
-        weights, peak, lse, picked = self._over(
-            _exponentials, (logits, self._bias, self._classes[0], rows, self._wide), found
-        )
+    def _scores(self, run: tuple[int, int]) -> tuple[Register, ...]:
+        emit, length, count = self._to.emit, run[1], len(self._group)
+        x, columns = self._rows(self._x, run), self._rows(self._columns, run)
+        logits = self._product(x, self._weight)
+        if self._bias:
+            biased = Register(logits.shape, torch.promote_types(self._x.dtype, self._bias.dtype))
+            logits = emit(torch.add, (logits, self._bias), biased, in_place=Tensor.add_)
+        lse, picked = emit(entropy.statistics, (logits, columns), [Register((length,), self._wide) for _ in range(2)])
         if count > 1:
             part = Part(self._wide, (count, length), gather=Cut(1, (1,) * count, length))
-            (lse,) = self._to.emit(
-                Start("all_gather", self._group, (part,)), (lse,), [Register(part.shape, self._wide)]
-            )
-        return x, weights, peak, lse, picked
+            (lse,) = emit(Start("all_gather", self._group, (part,)), (lse,), [Register(part.shape, self._wide)])
+        return x, logits, columns, lse, picked
 
-    def _over(self, call: Any, args: tuple[Any, ...], results: list[Register]) -> list[Register]:
-        """A call that may write its first result over its first argument."""
-        overwrites = [(args[0], results[0])] if args[0].dtype == results[0].dtype else []
-        self._to.emit(call, args, results if len(results) > 1 else results[0], overwrites=overwrites)
-        return results
+    def _rows(self, x: Register, run: tuple[int, int]) -> Register:
+        return self._to.emit(torch.narrow, (x, 0, *run), Register((run[1], *x.shape[1:]), x.dtype), view="plain")
 
     def _turned(self, x: Register) -> Register:
         return self._to.emit(torch.t, (x,), Register(x.shape[::-1], x.dtype), view="plain")
@@ -160,7 +133,7 @@ class Chunked:
 
     def _add(self, total: list[Register], term: Register) -> None:
         """Sums are kept in float32 at least."""
-        result = Register(term.shape, _wide(term.dtype or self._wide))
+        result = Register(term.shape, self._wide)
         if total:
             total[0] = self._to.emit(torch.add, (total[0], term), result, in_place=Tensor.add_)
         else:

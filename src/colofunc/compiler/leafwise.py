@@ -19,7 +19,7 @@ class Leafwise:
         for node in graph.nodes:
             if node.origin.role == "update" and (tensors := [x for x in (*node.inputs, *node.outputs) if x.shape]):
                 members[node] = tensors[0]
-                leaves.join(tensors)
+                leaves.join(tensors if node.outputs[0].shape else tensors[:1])
 
         readers: dict[Value, set[Value]] = defaultdict(set)
         turns: dict[Value, list[Value]] = defaultdict(list, {leaves.leader(value): [] for value in graph.outputs})

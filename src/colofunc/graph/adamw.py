@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from colofunc_kernels import optimizers
 
 from colofunc.core import compat
+from colofunc.graph import table
 from colofunc.graph.ir import Node, Primitive, Value
 
 Tensor = torch.Tensor
@@ -22,6 +24,8 @@ class Settings(NamedTuple):
     eps: float
     weight_decay: Tensor | float
     conditions: tuple[Tensor, ...] = ()  # unless all are true, the step changes nothing
+    loss_scale: Tensor | None = None  # these two only for `STEP`: what the gradients must still be divided by,
+    trusted: bool = False  # and whether each direction is scaled to its leaf's norm, as in LAMB
 
 
 def corrections(step: Tensor, b1: float, b2: float) -> tuple[Tensor, Tensor]:
@@ -41,7 +45,7 @@ def moments(
 
 def adamw(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     """The update to add to `param`, and the new moments."""
-    step, rate, b1, b2, eps, weight_decay, conditions = Settings(*settings)
+    step, rate, b1, b2, eps, weight_decay, conditions, *_ = Settings(*settings)
     direction, *new = moments(grad, mu, nu, corrections(step, b1, b2), b1, b2, eps)
     results = (-rate * (direction + weight_decay * param)).to(param.dtype), *new
     for condition in conditions:
@@ -57,7 +61,8 @@ def make_conditional(nodes: Sequence[Node], condition: Value) -> dict[Value, Val
     fallen: dict[Value, Value | None] = {}
     for node in nodes:
         if node.op is ADAMW:
-            node.args = (*node.args[:-1], (*node.args[-1], condition))
+            settings = Settings(*node.args[4:])
+            node.args = (*node.args[:4], *settings._replace(conditions=(*settings.conditions, condition)))
             node.inputs.append(condition)
             fallen.update(zip(node.outputs, (None, *node.args[2:4])))
     return fallen
@@ -78,8 +83,12 @@ def _step_in_place(tensors: Sequence[Tensor], *settings: Any) -> list[Tensor]:
 
 
 def _fused(lists: list[tuple[Tensor, ...]], settings: Settings) -> None:
-    step, rate, b1, b2, eps, decay, conditions = settings
+    step, rate, b1, b2, eps, decay, conditions, scale, trusted = settings
     skipped = ~functools.reduce(torch.logical_and, conditions) if conditions else None
+    first = lists[0][0]
+    if trusted or scale is not None or table.ours("adamw", first.device, first.dtype, first.shape):
+        update = optimizers.lamb_update if trusted else optimizers.adamw_update
+        return update(*lists, optimizers.Settings(step, rate, b1, b2, eps, decay, scale, skipped))
     if isinstance(decay, Tensor):  # the kernel takes only a number, and reading one would wait for the device
         kept = (1 - rate * decay).to(torch.promote_types(lists[0][0].dtype, torch.float32))
         compat.scale_each(lists[0], kept if skipped is None else kept.masked_fill(skipped, 1))

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from colofunc_kernels import attending, flash
 
 from colofunc.core import compat
 from colofunc.graph import plain_attention as plain
-from colofunc.graph import random, trace
+from colofunc.graph import random, table, trace
 from colofunc.graph.ir import Primitive
 
 Tensor = torch.Tensor
@@ -26,6 +27,12 @@ def _per_key_head(grad: Tensor, k: Tensor) -> Tensor:
 
 
 def backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
+    vendor = _vendor(q, k, v, mask, causal)
+    ours = table.ours("attention", q.device, q.dtype, q.shape, rival=vendor != "plain")
+    return "triton" if ours and attending.fits_tiles(q, k, v) else vendor
+
+
+def _vendor(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> str:
     width = q.shape[-1]
     if q.is_cpu or q.is_meta:  # a dry run on meta tensors then holds what a fused kernel does
         return "cpu" if width == v.shape[-1] else "plain"
@@ -52,6 +59,8 @@ def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, dropout: Any = None
 ) -> tuple[Tensor, Tensor]:
     kernel = "plain" if dropout else backend(q, k, v, mask, causal)
+    if kernel == "triton":
+        return flash.attention_forward(q, k, v, mask, causal, scale)
     q, k, v, mask = _operands(kernel, q, k, v, mask)
     if kernel == "cpu":
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
@@ -76,6 +85,8 @@ def _attention_backward(
     dropout: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernel = "plain" if dropout else backend(q, k, v, mask, causal)
+    if kernel == "triton":
+        return flash.attention_backward(grad, out, lse, q, k, v, mask, causal, scale)
     *qkv, mask = _operands(kernel, q, k, v, mask)
     if kernel == "plain":
         grads = plain.backward(grad, out, lse, *qkv, mask, causal, scale, dropout)

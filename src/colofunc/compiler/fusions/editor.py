@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from colofunc.core.layout import Shape
+from colofunc.graph import ops
 from colofunc.graph.ir import Graph, Node, Value
 
 
@@ -36,6 +37,23 @@ class Editor:
         """The shape of the largest piece, by which all ranks decide."""
         return value.layout.local_shape(value.shape, self.sizes, {})
 
+    def least(self, value: Value) -> Shape:
+        """The shape of the smallest piece."""
+        return value.layout.local_shape(value.shape, self.sizes, {axis: size - 1 for axis, size in self.sizes.items()})
+
+    def place(self, node: Node) -> tuple[int, ...]:
+        return self._places[node]
+
+    def casts_to(self, value: Value, dtype: torch.dtype | None) -> list[Node]:
+        """The reshapes and the cast to that dtype which alone read the value in turn, if there is such a cast."""
+        nodes: list[Node] = []
+        while (node := self.only_reader(value)) and node.op in (ops.RESHAPE, ops.CAST):
+            nodes.append(node)
+            if node.op is ops.CAST:
+                return nodes if node.outputs[0].dtype == dtype else []
+            value = node.outputs[0]
+        return []
+
     def only_reader(self, value: Value) -> Node | None:
         return self.readers[value][0] if len(self.readers[value]) == 1 else None
 
@@ -52,19 +70,24 @@ class Editor:
                     stack += reader.outputs
         return True
 
-    def downstream(self, value: Value) -> list[Node]:
-        found, stack = set[Node](), [value]
+    def downstream(self, *values: Value) -> list[Node]:
+        found, stack = set[Node](), list(values)
         while stack:
             for reader in set(filter(None, self.readers[stack.pop()])) - found:
                 found.add(reader)
                 stack += reader.outputs
         return sorted(found, key=self._places.__getitem__)
 
-    def fits(self, old: Collection[Node], inputs: Iterable[Value]) -> bool:
-        """Whether one node that reads `inputs` can stand before all readers of the results of `old`."""
+    def fits(self, old: Collection[Node], inputs: Iterable[Value], going: Collection[Node]) -> bool:
+        """Whether one node that reads `inputs` can stand before all that stays and reads the results of `old`."""
         readers = {reader for node in old for value in node.outputs for reader in self.readers[value] if reader}
         place = (*self._anchor(old, inputs), next(self._count))
-        return all(self._places[reader] > place for reader in readers.difference(old))
+        return all(self._places[reader] > place for reader in readers.difference(going))
+
+    def insert(self, new: Sequence[Node]) -> None:
+        anchor = self._anchor((), (value for node in new for value in node.inputs))
+        for node in new:
+            self._add(node, anchor)
 
     def replace(self, old: Collection[Node], new: Sequence[Node], delayed: Sequence[Node] = ()) -> None:
         """`new` makes the values that `old` made. `delayed` read them too early, and so join the backward pass."""
@@ -80,7 +103,7 @@ class Editor:
 
     def _anchor(self, old: Collection[Node], inputs: Iterable[Value]) -> tuple[int, ...]:
         sources = [self._places[x.node] for x in inputs if x.node and x.node in self._places]
-        return max([min(self._places[node] for node in old), *sources])
+        return max([min((self._places[node] for node in old), default=(-1,)), *sources])
 
     def _add(self, node: Node, after: tuple[int, ...]) -> None:
         self._places[node] = (*after, next(self._count))

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from colofunc.compiler import table
 from colofunc.compiler.chunked import LINEAR_LOSS
 from colofunc.compiler.fusions import rows
 from colofunc.compiler.fusions.editor import Editor, one_stage, same
 from colofunc.compiler.fusions.entropy import normalized
 from colofunc.compiler.fusions.rows import Step
 from colofunc.core.layout import Layout, Partial
-from colofunc.graph import microbatch, ops
+from colofunc.graph import microbatch, ops, table
 from colofunc.graph.ir import Node, Value
 from colofunc.partition.route import RESHARD
 
@@ -47,22 +46,21 @@ class _Gradients:
     by_class: bool = True  # whether the weight's is [classes, width]
 
 
-def fuse_linear_loss(editor: Editor, node: Node) -> bool:
-    """`node` picks the losses or, if only gradients are wanted, is the first to differentiate that."""
-    pick = node if node.op is ops.PICK else _implied(node)
+def fuse_linear_loss(editor: Editor, pick: Node) -> bool:
     if (head := _head(pick)) is None:
         return False
     found, logits = _gradients(editor, head), head.product.outputs[0]
     ends = [*found.ends.values()] if found else []
-    if not editor.only_for([logits, *([found.logits] if found else [])], [node, *ends]):
+    if not (going := ends + [pick] * (pick in editor)):
         return False
-    if not one_stage([pick, head.product, *ends]) or pick.origin.role != "forward" or not (ends or pick is node):
+    if not editor.only_for([logits, *([found.logits] if found else [])], going):
+        return False
+    if not one_stage([pick, head.product, *ends]) or pick.origin.role != "forward":
         return False
     later = editor.downstream(pick.outputs[0])
     once = found is None or all(_can_wait(editor, each, pick) for each in later)
-    smallest = logits.layout.local_shape(logits.shape, editor.sizes, {axis: n - 1 for axis, n in editor.sizes.items()})
     shape = editor.local(pick.args[0])
-    if not smallest[1] or not (chunks := table.loss_chunks(editor.device, *shape, logits.dtype, once)):
+    if not editor.least(logits)[1] or not (chunks := table.loss_chunks(editor.device, *shape, logits.dtype, once)):
         return False
 
     x, nodes = head.product.args[0], list[Node]()
@@ -74,9 +72,9 @@ def fuse_linear_loss(editor: Editor, node: Node) -> bool:
         forward = Node(LINEAR_LOSS, (*operands, None, True), {}, (losses, None, None, None), origin, pick.stage)
         editor.replace([pick], [*nodes, forward])
         losses, nodes, later = dataclasses.replace(losses), [], []
-    elif pick is node:
+    elif pick in editor:
         ends.append(pick)
-    if found:
+    if found and ends:
         dx, after = _input_gradient(found, x, logits, plain)
         dw = _weight_gradient(editor, found, ends)
         results = (losses, dx, dw, found.ends["bias"].outputs[0] if "bias" in found.ends else None)
@@ -84,13 +82,6 @@ def fuse_linear_loss(editor: Editor, node: Node) -> bool:
         backward = Node(LINEAR_LOSS, (*operands, found.grad, found.by_class), {}, results, origin, pick.stage)
         editor.replace(ends, [*nodes, backward, *after], later)
     return True
-
-
-def _implied(node: Node) -> Node:
-    log_probs, (targets, ignore) = node.args[node.op is ops.PICK_BACKWARD], node.args[2:]
-    losses = Value(targets.shape, log_probs.dtype, targets.layout)
-    origin = dataclasses.replace(node.origin, role="forward")
-    return Node(ops.PICK, (log_probs, targets, ignore), {}, losses, origin, node.stage)
 
 
 def _can_wait(editor: Editor, node: Node, pick: Node) -> bool:
@@ -113,7 +104,8 @@ def _head(pick: Node) -> _Head | None:
         early = first + early
     if (product := top.made_by(aten.mm.default)) is None or at != 1 or len(product.args) + len(product.kwargs) > 2:
         return None
-    exact = top.dtype.is_floating_point and _no_narrower([*early, *late], top.dtype)
+    wide = (top.dtype == torch.float64) == (pick.outputs[0].dtype == torch.float64)
+    exact = top.dtype.is_floating_point and wide and _no_narrower([*early, *late], top.dtype)
     whole = not any(isinstance(placement, Partial) for _, placement in top.layout.items)
     if not exact or not whole or (bias and bias.numel != top.shape[1]):
         return None
