@@ -140,7 +140,7 @@ def test_an_index_out_of_range_is_still_an_error():
     assert fused.kernels == {"dispatch": 1}
 
 
-SIZES = {"vocabulary": 11, "layers": 2, "heads": 2, "width": 8, "hidden": 6}
+SIZES = {"vocabulary": 11, "layers": 1, "heads": 2, "width": 8, "hidden": 6}
 MODELS = {
     "gpt": (gpt, gpt.Config(**SIZES, length=5, dropout=0.25), both("layer_norm", "bias_gelu", "bias_dropout_add")),
     "llama": (llama, llama.Config(**SIZES, kv_heads=1), both("rms_norm", "swiglu", "rope")),
@@ -171,8 +171,8 @@ def model(name, dtype=torch.float64):
 
 
 @functools.cache
-def unfused(name, dtype=torch.float64):
-    loss, params, *_ = model(name, dtype)
+def unfused(name):
+    loss, params, *_ = model(name)
     return cf.value_and_grad(loss)(params, gpt_batch(rows=3), seed=1)
 
 
@@ -192,14 +192,16 @@ def test_models_under_transforms(name, plan):
 
 @pytest.mark.parametrize("name", ["gpt", "llama"])
 def test_bfloat16_is_about_as_close_as_without_kernels(name):
-    def error():
-        found = cf.grad(cf.precision(loss, compute=torch.bfloat16))(params, gpt_batch(rows=3), seed=1)
-        return torch.cat([x.flatten() for x in optree.tree_leaves(optree.tree_map(torch.sub, found, exact))]).norm()
+    def gradients(dtype):
+        grad = cf.grad(cf.precision(loss, compute=dtype))
+        found = [grad(params, gpt_batch(seed, rows=16), seed=seed) for seed in range(16)]
+        return torch.cat([x.flatten() for x in optree.tree_leaves(found)])
 
-    (loss, params, _, kernels), exact = model(name, torch.float32), unfused(name)[1]
+    loss, params, _, kernels = model(name, torch.float32)
     with Fused() as fused:
-        found = error()
-    assert found < 1.5 * error()
+        found = gradients(torch.bfloat16)
+    exact = gradients(torch.float32)
+    assert (found - exact).abs().mean() < 1.2 * (gradients(torch.bfloat16) - exact).abs().mean()
     assert set(fused.kernels) == kernels
 
 

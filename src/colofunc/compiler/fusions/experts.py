@@ -38,7 +38,7 @@ _x, _grad, _index, _weights = _grouped("x"), _grouped("grad"), _grouped("index",
 _places = op("expand", _index, when=lambda node: node.outputs[0].shape[:2] == node.inputs[0].shape[:2])
 _taken, _base = op("gather", _x, 1, _places), zeros()
 _repeated = op("expand", op("reshape", _grad, when=_adds_choices))
-_spread = op("reshape", op("clone", _repeated, ANY), when=_by_choice)
+_spread = op("reshape", op("clone", _repeated, ANY) | _repeated, when=_by_choice)
 
 
 def _summed(values: Term) -> Term:

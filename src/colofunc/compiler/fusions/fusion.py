@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from colofunc.compiler.fusions.editor import Editor, one_stage
-from colofunc.compiler.fusions.patterns import Bound, Term, Var, cast_of, first_ops, matches, parts, sites, value_of
+from colofunc.compiler.fusions.patterns import Bound, Term, Var, first_ops, matches, parts, passage, sites, value_of
 from colofunc.core.layout import Shape
 from colofunc.graph import ops, table
 from colofunc.graph.ir import Node, Primitive, Value, name_of, viewed
@@ -132,7 +132,7 @@ def _beside(node: Node, other: Node) -> bool:
 def fuse(editor: Editor, root: Node) -> None:
     """Applies the first fusion that fits, of those whose first result the node makes."""
     result = root.outputs[0]
-    for fusion in FUSIONS.get(name_of(root.op).removeprefix("colofunc::"), ()) if not cast_of(result) else ():
+    for fusion in FUSIONS.get(name_of(root.op).removeprefix("colofunc::"), ()) if not passage(result) else ():
         dtype = result.dtype if result.dtype.itemsize > 1 else root.inputs[0].dtype
         if not table.ours(fusion.row, editor.device, dtype, editor.local(result)):
             continue

@@ -12,8 +12,9 @@ from typing import Any
 from colofunc.compiler.fusions.editor import Editor
 from colofunc.graph import ops
 from colofunc.graph.ir import Node, Primitive, Value, name_of, named_arguments
+from colofunc.partition.route import move_of
 
-Bound = dict[Any, Any]  # for each term its node, value or constant; and each cast that was passed, for itself
+Bound = dict[Any, Any]  # for each term its node, value or constant; and each passage on the way
 ANY = object()
 
 
@@ -74,11 +75,12 @@ def op(name: str, *args: Any, when: Callable[[Node], bool] | None = None) -> Op:
     return Op(name, args, when)
 
 
-def cast_of(value: Value) -> Node | None:
-    """The node that made the value, if it is a cast between floats of 16 bits or more."""
-    node = value.made_by(ops.CAST)
-    floats = node and all(x.dtype.is_floating_point and x.dtype.itemsize > 1 for x in (node.inputs[0], value))
-    return node if floats else None
+def passage(item: Any) -> Node | None:
+    """The node that made a value, if it only casts between floats of 16 bits or more, or hands it to one stage."""
+    if not isinstance(item, Value) or (node := item.node) is None:
+        return None
+    cast = node.op is ops.CAST and all(x.dtype.is_floating_point and x.dtype.itemsize > 1 for x in (*node.inputs, item))
+    return node if cast or move_of(node) == "keep" else None
 
 
 def value_of(term: Term, bound: Bound) -> Any:
@@ -96,15 +98,13 @@ def matches(term: Any, item: Any, bound: Bound, result: Value) -> Iterator[Bound
         for option in [bound[term]] if term in bound else term.options:
             yield from matches(option, item, bound | {term: option}, result)
     elif isinstance(term, Var):
-        while (
-            isinstance(item, Value) and (cast := cast_of(item)) and cast.inputs[0].dtype.itemsize < item.dtype.itemsize
-        ):
-            item = cast.inputs[0]
+        while (node := passage(item)) and (node.op is not ops.CAST or node.inputs[0].bytes < item.bytes):
+            item = node.inputs[0]
         if bound[term] == item if term in bound else term.fits(item, result):
             yield bound | {term: item}
     elif isinstance(term, Term):
-        while isinstance(item, Value) and (cast := cast_of(item)):
-            item, bound = cast.inputs[0], bound | {cast: cast}
+        while node := passage(item):
+            item, bound = node.inputs[0], bound | {node: node}
         if isinstance(item, Value) and (node := item.node):
             if isinstance(term, Op):
                 yield from _node_matches(term, node, bound, result)
@@ -153,8 +153,8 @@ def sites(term: Any, bound: Bound, editor: Editor) -> list[Value]:
     below = next((values for values in found if any(value.shape for value in values)), [])
     readers = [node for value in below for node in editor.readers[value] if node]
     for node in readers:
-        readers += filter(None, editor.readers[node.outputs[0]] if cast_of(node.outputs[0]) else ())
-    return [node.outputs[0] for node in readers if not cast_of(node.outputs[0])]
+        readers += filter(None, editor.readers[node.outputs[0]] if passage(node.outputs[0]) else ())
+    return [node.outputs[0] for node in readers if not passage(node.outputs[0])]
 
 
 def first_ops(term: Term) -> set[str]:

@@ -9,7 +9,7 @@ from colofunc_kernels import optimizers
 
 from colofunc.compiler.fusions.editor import Editor
 from colofunc.compiler.fusions.fusion import Fusion, Match, register
-from colofunc.compiler.fusions.patterns import Term, Var, op
+from colofunc.compiler.fusions.patterns import Var, op
 from colofunc.compiler.fusions.terms import number, tensor, zeros
 from colofunc.graph import adamw, ops, table
 from colofunc.graph.ir import Node, Primitive, Value, name_of
@@ -23,24 +23,19 @@ def _scalar(name: str) -> Var:
     return Var(name, lambda x, _: isinstance(x, Value) and not x.shape)
 
 
-def _here(x: Term) -> Term:
-    """A scalar that all ranks have, as one stage reads it."""
-    return op("reshard", x, "keep") | x
-
-
 _param, _grad, _mu, _nu = map(tensor, ("param", "grad", "mu", "nu"))
-_b1, _b2, _step, _condition = number("b1"), number("b2"), _scalar("step"), _here(_scalar("condition"))
+_b1, _b2, _step, _condition = number("b1"), number("b2"), _scalar("step"), _scalar("condition")
 _new_mu = op("lerp", _mu, _grad, number("rest1"))
 _new_nu = op("addcmul", _nu * _b2, _grad, _grad, number("rest2"))
-_first, _second = (_here(op("rsub", op("pow", b, op("cast", _step)), 1)) for b in (_b1, _b2))
+_first, _second = (op("rsub", op("pow", b, op("cast", _step)), 1) for b in (_b1, _b2))
 _adam = _new_mu / _first / (op("sqrt", _new_nu / _second) + number("eps"))
-_decay = _here(_scalar("decay"))
+_decay = _scalar("decay")
 _direction = op("add", _adam, _param, number("decay")) | (_adam + _param * _decay) | _adam
 # A leaf that is split has an all-reduce between each sum and its root, and so keeps its own ops.
 _size, _length = (op("sqrt", op("square_sum", x)) for x in (_param, _direction))
 _either = op("bitwise_or", op("eq", _size, 0), op("eq", _length, 0))
-_ratio = op("where", _either, _here(op("full", (), 1)), _size * 1 / (_length + 0))
-_update = _direction * _ratio * (number("descent") | _here(op("neg", _scalar("rate"))))
+_ratio = op("where", _either, op("full", (), 1), _size * 1 / (_length + 0))
+_update = _direction * _ratio * (number("descent") | op("neg", _scalar("rate")))
 
 
 def _is_lamb(match: Match) -> bool:
@@ -67,7 +62,7 @@ def _lamb(editor: Editor, match: Match) -> list[Node]:
     return [Node(adamw.STEP, (leaf, *settings), {}, tuple(match.results), match.makers[0].origin)]
 
 
-_guarded = [op("where", _condition, *pair) for pair in ((_update, _here(zeros())), (_new_mu, _mu), (_new_nu, _nu))]
+_guarded = [op("where", _condition, *pair) for pair in ((_update, zeros()), (_new_mu, _mu), (_new_nu, _nu))]
 register(Fusion("lamb", (_param + _update, _new_mu, _new_nu), _lamb, when=_is_lamb))
 register(Fusion("lamb", (_param + _guarded[0], *_guarded[1:]), _lamb, when=_is_lamb))
 
