@@ -29,7 +29,7 @@ def pays(rows: int, inner: int, columns: int, dtype: torch.dtype | None, device:
         and rows > 0
         and max(rows, _THIN) * inner * columns >= _LEAST_WORK
     )
-    return suits and torch.backends.mkldnn.enabled and _suits_chip()
+    return suits and bool(torch.backends.mkldnn.enabled) and _suits_chip()
 
 
 def _by_rows(x: Tensor) -> Tensor | None:
