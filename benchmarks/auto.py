@@ -24,6 +24,7 @@ from colofunc.planner.forecast import Forecast
 from colofunc.runtime.world import from_all
 
 _OPTIMIZER = cf.optim.adamw(1e-4)
+_PIPELINES = ((8, "1f1b"), (8, "zb-h1"), (4, "zb-v"), (8, "zb-v"))
 _HEATS, _FINALISTS = 3, 3  # turns that all candidates get, and how many of them go on
 
 
@@ -33,7 +34,7 @@ class Model(NamedTuple):
     batch: Any
     layouts: dict[str, cf.P]  # by hand
     tight: float  # the second limit, as a share of what auto's plan takes with none
-    microbatches: tuple[int, ...] = (1, 2, 4, 8)
+    splits: bool = True  # into microbatches
 
 
 def _language(module: Any, config: Any, rows: int, length: int, tight: float) -> Model:
@@ -55,11 +56,15 @@ def _convolutions(width: int = 32, blocks: int = 6) -> Model:
 
     weights = [torch.randn(width, width if index else 3, 3, 3) * 0.1 for index in range(blocks)]
     batch = {"images": torch.randn(16, 3, 32, 32), "labels": torch.randint(10, (16,))}
-    return Model(loss, {"blocks": weights, "head": torch.randn(width, 10)}, batch, {"blocks/*": cf.P("tp")}, 0.75, (1,))
+    return Model(
+        loss, {"blocks": weights, "head": torch.randn(width, 10)}, batch, {"blocks/*": cf.P("tp")}, 0.75, False
+    )
 
 
 MODELS: dict[str, Callable[[], Model]] = {
-    "deep": lambda: _language(gpt, gpt.Config(vocabulary=512, length=96, layers=4, heads=4, width=96), 16, 96, 0.4),
+    "deep": lambda: _language(
+        gpt, gpt.Config(vocabulary=512, length=96, layers=4, heads=4, width=96, bias=False), 16, 96, 0.4
+    ),
     "wide": lambda: _language(
         llama, llama.Config(vocabulary=2048, layers=2, heads=8, width=384, hidden=1024), 8, 32, 0.9
     ),
@@ -68,13 +73,15 @@ MODELS: dict[str, Callable[[], Model]] = {
 
 
 def _candidates(model: Model) -> list[Plan]:
-    counts = model.microbatches
-    return [
-        *(Plan(dp=2, zero=stage, microbatches=count) for stage in (0, 2, 3) for count in counts[: 3 - stage // 3]),
-        *(Plan(tp=2, layouts=model.layouts, microbatches=count) for count in counts[:3]),
-        *(Plan(pp=2, microbatches=count) for count in counts[2:] or counts),
-        *(Plan(pp=2, microbatches=count, schedule=name) for count in counts[2:] for name in ("zb-h1", "zb-v")),
+    plans = [
+        *(Plan(dp=2, microbatches=count) for count in (1, 2, 4, 8)),
+        *(Plan(dp=2, zero=3, microbatches=count) for count in (1, 4)),
+        *(Plan(tp=2, layouts=model.layouts, microbatches=count) for count in (1, 4)),
+        *(Plan(pp=2, microbatches=count, schedule=name) for count, name in _PIPELINES),
     ]
+    if model.splits:
+        return [plan for plan in plans if plan.microbatches * plan.dp <= len(model.batch["tokens"])]
+    return [*(plan for plan in plans if plan.microbatches == 1), Plan(pp=2)]
 
 
 def _step(model: Model, plan: Plan) -> Any:
@@ -89,7 +96,7 @@ def _started(model: Model, plan: Plan) -> Callable[[], None]:
 
 def _fitting(model: Model, plan: Plan, limit: int, cluster: Cluster) -> Plan | None:
     """The plan, with as much recomputation as the limit needs."""
-    for _ in range(3):
+    for _ in range(2):
         try:
             found = Forecast(_step(model, plan), (model.params, model.batch), cluster=cluster)
         except cf.Error:
@@ -97,9 +104,9 @@ def _fitting(model: Model, plan: Plan, limit: int, cluster: Cluster) -> Plan | N
         if found.peak_bytes <= limit:
             return plan
         budget = (plan.remat or found.by_kind["activations"] + found.by_kind["temporary"]) - (found.peak_bytes - limit)
-        if budget <= 0:
+        if budget <= 0 or plan.schedule != "1f1b":  # what a W action reads is kept in any case
             break
-        plan = dataclasses.replace(plan, remat=int(0.95 * budget))
+        plan = dataclasses.replace(plan, remat=int(0.9 * budget))
     return None
 
 
@@ -123,25 +130,24 @@ def _measure(names: list[str], turns: int) -> None:
         model, runs, limit = MODELS[name](), {}, None
         for _ in range(2):
             options = {"params": model.params, "batch": model.batch, "optimizer": _OPTIMIZER, "cluster": cluster}
-            chosen = cf.auto(model.loss, memory=limit, **options).predictions[0]
             plans = _candidates(model)
-            if limit:  # each rank checks half of them
-                shares = from_all([_fitting(model, plan, limit, cluster) for plan in plans[cf.rank() :: 2]])
-                plans = [plan for share in shares for plan in share if plan]
+            if limit and cf.rank() == 1:  # while rank 0 searches
+                plans = [found for plan in plans if (found := _fitting(model, plan, limit, cluster))]
+            chosen, plans = cf.auto(model.loss, memory=limit, **options).predictions[0], from_all(plans)[1]
             runs |= {plan: _started(model, plan) for plan in dict.fromkeys([*plans, chosen.plan]) if plan not in runs}
             heats = _race(runs, plans, _HEATS)
             finalists = sorted(plans, key=heats.__getitem__)[:_FINALISTS]
             times = _race(runs, list(dict.fromkeys([chosen.plan, *finalists])), turns)
             best = min(finalists or times, key=times.__getitem__)
-            peak = max(
-                from_all(meters.peak_bytes(functools.partial(_started, model, chosen.plan), torch.device("cpu")))
-            )
+            title = f"{name}, no limit"
+            if limit:
+                peak = meters.peak_bytes(functools.partial(_started, model, chosen.plan), torch.device("cpu"))
+                title = f"{name}, {limit / 1e6:.1f} MB allowed and {max(from_all(peak)) / 1e6:.1f} used"
             if cf.rank() == 0:
                 print(
-                    f"{name}, {f'{limit / 1e6:.1f} MB' if limit else 'no limit'}: auto's {_label(chosen.plan)} takes "
-                    f"{times[chosen.plan] * 1e3:.1f} ms and {peak / 1e6:.1f} MB, against a prediction of "
-                    f"{chosen.time * 1e3:.1f} and {chosen.memory / 1e6:.1f}. The best of {len(plans)} that fit, "
-                    f"{_label(best)}, takes {times[best] * 1e3:.1f} ms. Ratio {times[chosen.plan] / times[best]:.2f}",
+                    f"{title}: auto's {_label(chosen.plan)} takes {times[chosen.plan] * 1e3:.1f} ms "
+                    f"({chosen.time * 1e3:.1f} predicted). The best of {len(plans)} that fit, {_label(best)}, takes "
+                    f"{times[best] * 1e3:.1f} ms. Ratio {times[chosen.plan] / times[best]:.2f}",
                     flush=True,
                 )
             limit = int(model.tight * chosen.memory)
@@ -150,7 +156,7 @@ def _measure(names: list[str], turns: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.auto", description=__doc__.partition(":")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(MODELS)} (default: all)")
-    parser.add_argument("--turns", type=int, default=15, help="of the finalists (default: 15)")
+    parser.add_argument("--turns", type=int, default=11, help="of the finalists (default: 11)")
     options = parser.parse_args()
     if not set(options.models) <= set(MODELS) or options.turns < 1:
         parser.error(f"the models are {', '.join(MODELS)}, and --turns is at least 1")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 from colofunc.api.train import train_step
@@ -31,7 +32,6 @@ class Finalists:
         self._search, self._subject, self._left = search, search.subject, _ALLOWANCE
         self._overshoot = 1.0  # the most by which a build has passed its estimate
         self._refusal: Error | None = None
-        self._too_large: list[Prediction] = []
 
     def among(self, meshes: Sequence[Plan]) -> list[Prediction]:
         """The best plan of each kind that fits, fastest first. That one has been compiled, if any has."""
@@ -73,7 +73,7 @@ class Finalists:
 
     def _fitted(self, guess: Prediction) -> Prediction | None:
         """What passes the limit is taken from the activations, while they have it to give."""
-        plan = guess.plan
+        plan, last = guess.plan, math.inf
         for _ in range(_REPAIRS):
             try:
                 found, excess = self._built(plan)
@@ -82,12 +82,11 @@ class Finalists:
                 return None
             if excess <= 0:
                 return found
-            self._too_large.append(found)
             self._overshoot = max(self._overshoot, found.memory / guess.memory)
             before = guess.by_kind["activations"] if found.plan.remat is None else found.plan.remat
-            if found.plan != plan or excess >= before:
+            if found.plan != plan or excess >= min(before, 0.9 * last):
                 return None
-            plan = dataclasses.replace(plan, remat=int(0.97 * (before - excess)))
+            plan, last = dataclasses.replace(plan, remat=int(0.97 * (before - excess))), excess
         return None
 
     def smallest(self) -> list[Prediction]:
