@@ -191,7 +191,7 @@ def test_traces_are_few_whatever_the_depth():
     with mock.patch.object(Runner, "_compile", autospec=True, side_effect=compile) as traced:
         for length in range(1, 30):
             engine.generate([[1] * length], max_tokens=2)
-    assert traced.call_count == 2 * len([1, 2, 3, 4, 6, 8, 12, 16, 24]) + 1
+    assert traced.call_count == 2 * len([1, 4, 8, 16, 24]) + 1
 
 
 def test_bfloat16():

@@ -30,9 +30,9 @@ from colofunc.inference.weights import axes_of, wrap
 
 
 def padded(count: int, most: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: few shapes, and at most a third of any is padding."""
-    power = 1 << (count - 1).bit_length()
-    return min(most, power * 3 // 4 if count <= power * 3 // 4 else power)
+    """The next of 1, 4, 8, 16, 24, 32, 48, 64, 96 and so on. Up to 16, the time goes into reading the weights."""
+    power = 1 if count == 1 else max(4, 1 << (count - 1).bit_length())
+    return min(most, power * 3 // 4 if 16 < count <= power * 3 // 4 else power)
 
 
 class _Stage(NamedTuple):
