@@ -92,7 +92,7 @@ def _summary(report: Json) -> str:
     lines = []
     for name, result in report["cases"].items():
         if found := result["verdict"]:
-            choice = "ours wins, and the table should pick it" if found["ours_wins"] else "the vendor's stays"
+            choice = "ours wins (see COLOFUNC_PREFER)" if found["ours_wins"] else "the vendor's stays"
             choice = "no verdict from the interpreter" if report["interpreted"] else choice
             lines.append(
                 f"{name}: ours has {found['speedup']:.2f} times the speed of torch's {result['vendor']}: {choice}."
