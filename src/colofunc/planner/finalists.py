@@ -19,6 +19,7 @@ _CLOSE = 1.2  # whose estimates are within this factor of the best
 _ALLOWANCE = 60_000  # for all builds, in nodes: about half a minute. A clock would make the choice vary between runs.
 _PASSES = 4  # a build goes through the graph's nodes about this often, and once more for each microbatch
 _REPAIRS = 3  # budgets that are tried for one plan
+_ROOM = 0.1  # of a budget: if this much more would fit, it is worth another build
 
 _REMEDIES = {
     "parameters": "more ranks, or offloading with cf.zero(offload=)",
@@ -81,13 +82,20 @@ class Finalists:
                 self._refusal = self._refusal or error
                 return None
             if excess <= 0:
-                return found
+                return self._loosened(found, -excess) if plan is guess.plan else found
             self._overshoot = max(self._overshoot, found.memory / guess.memory)
             before = guess.by_kind["activations"] if found.plan.remat is None else found.plan.remat
             if found.plan != plan or excess >= min(before, 0.9 * last):
                 return None
             plan, last = dataclasses.replace(plan, remat=int(0.97 * (before - excess))), excess
         return None
+
+    def _loosened(self, found: Prediction, room: int) -> Prediction:
+        """Room that the estimate did not foresee goes to the activations."""
+        if not found.plan.remat or room < _ROOM * found.plan.remat or not self._affords(found.plan):
+            return found
+        looser, excess = self._built(dataclasses.replace(found.plan, remat=found.plan.remat + int(0.9 * room)))
+        return looser if excess <= 0 and looser.time < found.time else found
 
     def smallest(self) -> list[Prediction]:
         """For when no estimate fits: the smallest plans may yet. If they do not, it raises the error that says why."""
