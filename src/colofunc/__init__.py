@@ -10,6 +10,7 @@ from colofunc.api.module import from_module
 from colofunc.api.placement import local, place, unshard
 from colofunc.api.state import TrainState
 from colofunc.api.train import train_step
+from colofunc.api.transform import Transform
 from colofunc.collectives import (
     all_gather,
     all_to_all,
@@ -46,6 +47,7 @@ __all__ = [
     "Mesh",
     "P",
     "TrainState",
+    "Transform",
     "accumulate",
     "all_gather",
     "all_to_all",

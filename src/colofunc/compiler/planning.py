@@ -51,8 +51,10 @@ def lay_out(plan: Plan, transforms: Sequence[Transform]) -> None:
         transform.layout(plan)
     for leaf in (*plan.params, *plan.rest):
         leaf.used = leaf.stored = leaf.gradient = leaf.moments = _asked(leaf, plan)
+    plan.phase = "storage"
     for transform in transforms:
         transform.storage(plan)
+    plan.phase = "cut"
     sizes = space_of(plan.sizes, plan).sizes
     fed = plan.graph.downstream(leaf.value for leaf in plan.batch)
     regions = {node.args[-1] for node in plan.graph.nodes if node.op is ENTER and node.inputs[0] in fed}

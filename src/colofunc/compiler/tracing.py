@@ -77,7 +77,8 @@ def as_values(tracer: Tracer, result: tree.Tree) -> tree.Tree:
 
 def wrapped(fn: Callable[..., Any], transforms: Sequence[Transform]) -> Callable[..., Any]:
     for transform in reversed(transforms):
-        fn = transform.wrap(fn)
+        if not callable(fn := transform.wrap(fn)):
+            raise Error(f"{type(transform).__name__}.wrap() must return a function, not {fn!r}.")
     return fn
 
 

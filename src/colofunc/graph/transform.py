@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
+
 from colofunc.core.errors import Error
-from colofunc.core.layout import REPLICATED, Layout
-from colofunc.core.spec import Axes
+from colofunc.core.layout import REPLICATED, Layout, Shape
+from colofunc.core.mesh import check_axis
+from colofunc.core.spec import Axes, P, assign
 from colofunc.core.stores import Store
 from colofunc.graph.ir import Graph, Node, Value
 from colofunc.graph.microbatch import TimeAxis
@@ -14,7 +17,7 @@ from colofunc.graph.microbatch import TimeAxis
 
 @dataclass(eq=False)
 class Leaf:
-    """A tensor among the function's arguments."""
+    """A tensor among the function's arguments. Users' transforms may rely on `path`, `shape` and `dtype`."""
 
     path: str
     value: Value  # as the function sees it
@@ -27,6 +30,14 @@ class Leaf:
     stored: Layout = REPLICATED
     gradient: Layout = REPLICATED
     moments: Layout = REPLICATED
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,8 @@ class Offload:
 
 @dataclass(eq=False)
 class Plan:
+    """What the passes fill in. Users' transforms may rely on `sizes`, `params`, `batch`, `use` and `store`."""
+
     graph: Graph
     sizes: dict[str, int]  # of the mesh's axes; empty where there is no mesh
     params: list[Leaf]
@@ -60,6 +73,49 @@ class Plan:
     stages: Stages | None = None
     attention: str | None = None  # how it runs on a split sequence
     offload: Offload | None = None
+    phase: str = "layout"
+
+    def use(self, leaf: Leaf, spec: P) -> None:
+        """In the layout phase: the function computes on `leaf` split by `spec`. It merges as stacked shards do."""
+        self._check_phase("use", "layout")
+        if not isinstance(spec, P):
+            raise Error(f"plan.use(): the layout of {leaf.path} must be a P, such as P(None, 'tp'), not {spec!r}.")
+        self.merge("plan.use()", leaf, assign("plan.use()", spec, [leaf.path], [leaf], self.sizes)[0])
+
+    def store(self, leaf: Leaf, axis: str, *, stage: int = 3) -> None:
+        """In the storage phase: keeps one param as `zero` of that stage would over `axis`. Stage 0 undoes a `zero`."""
+        self._check_phase("store", "storage")
+        if isinstance(stage, bool) or stage not in (0, 1, 2, 3):
+            raise Error(f"plan.store(): stage must be 0, 1, 2 or 3, not {stage!r}.")
+        if leaf in self.batch or leaf in self.rest:
+            raise Error(f"plan.store(): {leaf.path} is not one of plan.params. Only they have a place to be kept.")
+        if check_axis("plan.store()", self.sizes, axis) == 1:
+            return
+        if stage >= 2 and axis not in self.gathered_once:
+            self.scattered_early.add(axis)
+        if axis in (leaf.axes or ()):
+            return  # already used split, as experts are
+        leaf.used = leaf.used.without(axis)
+        for name, least in (("moments", 1), ("gradient", 2), ("stored", 3)):
+            layout = getattr(leaf, name).without(axis)
+            setattr(leaf, name, layout.shared_out(leaf.shape, axis, self.sizes) if stage >= least else layout)
+
+    def _check_phase(self, method: str, phase: str) -> None:
+        if self.phase != phase:
+            raise Error(f"plan.{method}() is called in the {self.phase} phase. Call it in the transform's {phase}().")
+
+    def merge(self, caller: str, leaf: Leaf, axes: Axes) -> None:
+        """Where two transforms split one dim, their axes nest in the mesh's order, whichever came first."""
+        before, order = leaf.axes or {}, list(self.sizes)
+        for axis in before.keys() & axes.keys():
+            if before[axis] != axes[axis]:
+                raise Error(
+                    f"{caller}: one shard splits dim {before[axis]} of {leaf.path} over {axis!r}, and another dim "
+                    f"{axes[axis]}. An axis can split only one dim."
+                )
+        leaf.axes = before | axes
+        if order and list(before.items()) != list(axes.items()) and set(before.values()) & set(axes.values()):
+            leaf.axes = dict(sorted(leaf.axes.items(), key=lambda x: order.index(x[0]) if x[0] in order else -1))
 
     @property
     def leaves(self) -> list[Leaf]:

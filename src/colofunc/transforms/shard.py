@@ -7,8 +7,8 @@ import torch
 
 from colofunc.api.function import Function, apply
 from colofunc.core.errors import Error
-from colofunc.core.spec import Axes, Specs, assign, check_specs
-from colofunc.graph.transform import Leaf, Plan, Transform
+from colofunc.core.spec import Specs, assign, check_specs
+from colofunc.graph.transform import Plan, Transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,28 +23,10 @@ class Shard(Transform):
         plan.attention = self.attention or plan.attention
         for specs, leaves in ((self.params, plan.params), (self.batch, plan.batch)):
             if specs is not None and leaves:
-                shown = [torch.empty(leaf.value.shape, dtype=leaf.value.dtype, device="meta") for leaf in leaves]
-                for leaf, axes in zip(
-                    leaves, assign("shard()", specs, [leaf.path for leaf in leaves], shown, plan.sizes)
-                ):
-                    _merge(leaf, axes, list(plan.sizes))
-
-
-def _merge(leaf: Leaf, axes: Axes, mesh_order: list[str]) -> None:
-    """Where two shards split one dim, their axes nest in the mesh's order, whichever came first."""
-    before = leaf.axes or {}
-    for axis in before.keys() & axes.keys():
-        if before[axis] != axes[axis]:
-            raise Error(
-                f"shard(): one shard splits dim {before[axis]} of {leaf.path} over {axis!r}, and another dim "
-                f"{axes[axis]}. An axis can split only one dim."
-            )
-    leaf.axes = before | axes
-    if mesh_order and list(before.items()) != list(axes.items()) and set(before.values()) & set(axes.values()):
-        leaf.axes = {
-            axis: leaf.axes[axis]
-            for axis in sorted(leaf.axes, key=lambda a: mesh_order.index(a) if a in mesh_order else -1)
-        }
+                shown = [torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") for leaf in leaves]
+                found = assign("shard()", specs, [leaf.path for leaf in leaves], shown, plan.sizes)
+                for leaf, axes in zip(leaves, found):
+                    plan.merge("shard()", leaf, axes)
 
 
 def shard(

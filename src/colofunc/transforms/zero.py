@@ -34,16 +34,8 @@ class Zero(Transform):
                 leaf.axes = {axis: 0 for axis in plan.sizes if axis == self.axis or axis in (leaf.axes or ())}
         if self.keep == "step":
             plan.gathered_once.add(self.axis)
-        elif self.stage >= 2:
-            plan.scattered_early.add(self.axis)
         for leaf in plan.params:
-            if self.axis in (leaf.axes or ()):
-                continue  # already used split, as experts are
-            leaf.used = leaf.used.without(self.axis)
-            for name, stage in (("moments", 1), ("gradient", 2), ("stored", 3)):
-                layout = getattr(leaf, name).without(self.axis)
-                split = layout.shared_out(leaf.value.shape, self.axis, plan.sizes)
-                setattr(leaf, name, split if self.stage >= stage else layout)
+            plan.store(leaf, self.axis, stage=self.stage)
 
 
 def zero(
