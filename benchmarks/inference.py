@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32).to(cf.Mesh().device)
     print(f"{given.model} on {model.device}, with {torch.get_num_threads()} threads")
     mixed, middle = range(4, given.tokens + 1), range(given.tokens // 2, given.tokens // 2 + 1)
-    for count, lengths in ((given.requests, mixed), (1, middle)):
+    for count, lengths in {given.requests: mixed, 1: middle}.items():
         requests = draw(model.config.vocab_size, count, lengths, lengths)
         report(requests, race(model, requests, given.rounds))
 

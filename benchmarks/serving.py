@@ -79,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(", ".join(f"{kind}: {count}" for kind, count in sorted(total.items())))
         finally:
             server.terminate()
+            server.communicate()
     print(f"After SIGTERM the server's exit status is {server.returncode}.")
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import re
+from pathlib import Path
 
 import openai
 import pytest
@@ -44,6 +46,15 @@ def test_openai_lists_the_model(client):
     ):
         with pytest.raises(openai.NotFoundError, match="only 'tiny'"):
             wrong()
+
+
+def test_the_pages_examples(client, capsys):
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    (code,), (body,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL), re.findall(r"/api -d '(.*)'", page)
+    exec(code.replace(":8000", f":{client.port}").replace('"none"', '"sesame"'), {})
+    assert capsys.readouterr().out == greedy(PROMPT, 8)
+    assert client.put("/api", content=body).json()["text"][0].startswith(PROMPT)
+    assert json.loads(*re.findall(r"```json\n(.*?)```", page, re.DOTALL)).keys() == client.health().keys()
 
 
 def test_openai_completes_each_form_of_prompt(complete):

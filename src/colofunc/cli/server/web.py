@@ -47,15 +47,15 @@ async def _refuse(request: Request, error: Any) -> Response:
 
 
 async def _read(request: Request, most: int) -> bytes:
-    too_large = Refusal(413, f"The body has more than {most} bytes, the most that this server takes.")
+    too_large = f"The body has more than {most} bytes, the most that this server takes."
     if int(request.headers.get("content-length", 0)) > most:
-        raise too_large
+        raise Refusal(413, too_large)
     data = bytearray()
     try:
         async with asyncio.timeout(CLIENT_SECONDS):
             async for part in request.stream():
                 if len(data) + len(part) > most:
-                    raise too_large
+                    raise Refusal(413, too_large)
                 data += part
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not arrive within {CLIENT_SECONDS:g} seconds.") from None
