@@ -250,6 +250,13 @@ def test_extreme_values_are_served(client):
         )
 
 
+def test_a_reply_lists_only_so_much(complete, monkeypatch):
+    monkeypatch.setattr("colofunc.cli.server.openai._MOST_LISTED", 36)
+    assert complete(echo=True, n=2, logprobs=2, max_tokens=1.0).usage.completion_tokens == 2
+    with pytest.raises(openai.BadRequestError, match="logprobs: this asks for 42"):
+        complete(echo=True, n=2, logprobs=2, max_tokens=2)
+
+
 def test_a_large_body_gets_413(client):
     for content in (b" " * 70000, (b" " * 1000 for _ in range(70))):
         assert client.post("/v1/completions", content=content).status_code == 413

@@ -32,7 +32,7 @@ _LONGEST_TOKEN = 128  # characters. Text with more for each place is refused bef
 class Source:
     config: Any
     params: Any  # lazy
-    tokenizer: cf.data.Tokenizer | None
+    tokenizer: cf.data.Tokenizer
     max_length: int
     dtype: str = "float32"
     marked: bool = False  # whether the model learned on texts that begin with the tokenizer's `start`
@@ -40,7 +40,7 @@ class Source:
 
     @functools.cached_property
     def start(self) -> tuple[int, ...]:
-        return self.tokenizer.start if self.tokenizer and self.marked else ()
+        return self.tokenizer.start if self.marked else ()
 
     def engine(self, mesh: cf.Mesh, **sizes: Any) -> Engine:
         """Each rank reads its slices."""
@@ -73,19 +73,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def from_flags(arguments: argparse.Namespace) -> tuple[Source, cf.Mesh]:
     mesh, name = ranks.mesh_of(arguments.mesh), os.path.expanduser(arguments.model)
-    found = _of_run(checkpoint) if (checkpoint := _checkpoint_in(Path(name))) else _of_huggingface(name)
-    tokenizer = cf.data.Tokenizer(os.path.expanduser(arguments.tokenizer)) if arguments.tokenizer else found.tokenizer
-    if tokenizer is None:
-        raise cf.Error(f"--model: the run in {name} had no tokenizer. Name that of its data with --tokenizer.")
+    given = arguments.tokenizer and cf.data.Tokenizer(os.path.expanduser(arguments.tokenizer))
+    checkpoint = _checkpoint_in(Path(name))
+    found = _of_run(checkpoint, given) if checkpoint else _of_huggingface(name, given or cf.data.Tokenizer(name))
     try:
-        ends = sorted({*found.ends, tokenizer.end} & {*range(found.config.vocabulary)})
+        ends = sorted({*found.ends, found.tokenizer.end} & {*range(found.config.vocabulary)})
     except cf.Error as error:
         raise cf.Error(f"--tokenizer: {error}") from error
     if (most := getattr(found.config, "length", None)) and (arguments.max_length or 0) > most:
         raise cf.Error(f"--max-length {arguments.max_length} is more than the model's {most} positions.")
     dtype = arguments.dtype or (found.dtype if mesh.device.type == "cuda" and found.dtype in _DTYPES else "float32")
     length = arguments.max_length or found.max_length
-    return dataclasses.replace(found, tokenizer=tokenizer, dtype=dtype, ends=tuple(ends), max_length=length), mesh
+    return dataclasses.replace(found, dtype=dtype, ends=tuple(ends), max_length=length), mesh
 
 
 def new_seed(mesh: cf.Mesh) -> int:
@@ -93,20 +92,24 @@ def new_seed(mesh: cf.Mesh) -> int:
 
 
 def _checkpoint_in(path: Path) -> Path | None:
+    """None if it is no run, no folder of checkpoints and no checkpoint."""
     if (path / manifest.NAME).exists():
         return path
-    if not (path / folder.RUN).exists() and not any(path.glob(f"step-*/{manifest.NAME}")):
-        return cf.checkpoint.latest(path / folder.CHECKPOINTS) if (path / folder.CHECKPOINTS).is_dir() else None
-    if newest := cf.checkpoint.latest(path / folder.CHECKPOINTS if (path / folder.RUN).exists() else path):
+    saves = path / folder.CHECKPOINTS if (path / folder.CHECKPOINTS).is_dir() else path
+    if not (path / folder.RUN).exists() and not any(saves.glob(f"step-*/{manifest.NAME}")):
+        return None
+    if newest := cf.checkpoint.latest(saves):
         return newest
     raise cf.Error(f"--model: the run in {path} has no whole checkpoint yet.")
 
 
-def _of_run(checkpoint: Path) -> Source:
+def _of_run(checkpoint: Path, given: cf.data.Tokenizer | None) -> Source:
     saved = cf.checkpoint.load(checkpoint, lazy=True)
     try:
         run, params = saved["run"], saved["state"].params
-        tokenizer, model = run["tokenizer"] and cf.data.Tokenizer(**run["tokenizer"]), run["model"]
+        if not (given or run["tokenizer"]):
+            raise cf.Error(f"--model: the run of {checkpoint} had no tokenizer. Name its data's with --tokenizer.")
+        tokenizer, model = given or cf.data.Tokenizer(**run["tokenizer"]), run["model"]
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in run["config"].items()}
         if model in ("gpt", "llama"):
             length = values.get("length") or max(run["length"], _LEAST_LENGTH)
@@ -116,10 +119,10 @@ def _of_run(checkpoint: Path) -> Source:
             f"--model: {checkpoint} was not saved by `colofunc train`. Load it, and give it to cf.inference.Engine."
         ) from error
     module = _hollow(model, run["config"] | {"model_type": run["config"].get("model_type", model)})
-    return dataclasses.replace(_converted(module, params), tokenizer=tokenizer)
+    return _converted(module, params, tokenizer)
 
 
-def _of_huggingface(name: str) -> Source:
+def _of_huggingface(name: str, tokenizer: cf.data.Tokenizer) -> Source:
     def read(file: str) -> dict[str, Any]:
         path = huggingface.download(name, file) if huggingface.is_hub_name(name) else Path(name, file)
         return huggingface.read_json(path) if path and path.is_file() else {}
@@ -127,10 +130,10 @@ def _of_huggingface(name: str) -> Source:
     if not (settings := read(huggingface.CONFIG)):
         raise cf.Error(f"--model: {name} is not a folder with a run, a checkpoint or a {huggingface.CONFIG}.")
     module = _hollow(name, settings)
-    found = _converted(module, pretrained.weights(name, dict(module.named_parameters())))
+    found = _converted(module, pretrained.weights(name, dict(module.named_parameters())), tokenizer)
     ends = (*found.ends, *_tokens(read("generation_config.json").get("eos_token_id")))
     dtype = str(settings.get("dtype") or settings.get("torch_dtype"))
-    return dataclasses.replace(found, tokenizer=cf.data.Tokenizer(name), dtype=dtype, marked=True, ends=ends)
+    return dataclasses.replace(found, dtype=dtype, marked=True, ends=ends)
 
 
 def _tokens(given: Any) -> tuple[int, ...]:
@@ -148,12 +151,12 @@ def _hollow(name: str, settings: dict[str, Any]) -> Any:
     return module
 
 
-def _converted(module: Any, stored: dict[str, Any]) -> Source:
+def _converted(module: Any, stored: dict[str, Any], tokenizer: cf.data.Tokenizer) -> Source:
     config, views = viewed(module)
     by_memory = {x.untyped_storage(): stored[name] for name, x in module.named_parameters()}
     params = tree.map_tensors(lambda view: _lazy_view(by_memory[view.untyped_storage()], view), views)
     length, ends = module.config.max_position_embeddings, _tokens(module.config.eos_token_id)
-    return Source(config, params, None, length, ends=ends)
+    return Source(config, params, tokenizer, length, ends=ends)
 
 
 def _lazy_view(stored: Lazy, view: Tensor) -> Lazy:

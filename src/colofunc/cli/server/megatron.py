@@ -33,7 +33,6 @@ class Api(Body):
 
     def items(self, served: Served) -> list[Item]:
         tokenizer, scores = served.model.tokenizer, self.tokens_to_generate == 0
-        assert tokenizer is not None
         start = (tokenizer.start or served.model.ends[:1]) if self.add_BOS else ()
         for field, wrong, why in (
             ("prompts", not all(isinstance(prompt, str) for prompt in self.prompts), "each must be a string"),
@@ -52,7 +51,7 @@ class Api(Body):
         asked = {name: getattr(self, name) for name in ("temperature", "top_k", "beam_width", "length_penalty")}
         asked |= {name: getattr(self, name) or None for name in ("top_p", "top_p_decay", "top_p_bound")}
         asked |= {"max_tokens": self.tokens_to_generate, "n": self.beam_width, "prompt_logprobs": self.logprobs}
-        asked["stop"] = "\n\n" if self.stop_on_double_eol else "\n" if self.stop_on_eol else None
+        asked["stop"] = "\n" if self.stop_on_eol else "\n\n" if self.stop_on_double_eol else None
         asked["stop_tokens"] = None if self.stop_token is None else [self.stop_token]
         seeds = [None if self.random_seed < 0 else self.random_seed + index for index in range(len(self.prompts))]
         return [self.item(served, prompt, 64, start, seed=seed, **asked) for prompt, seed in zip(self.prompts, seeds)]

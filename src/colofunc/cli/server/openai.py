@@ -1,5 +1,6 @@
 """OpenAI's `POST /v1/completions`."""
 
+import asyncio
 import statistics
 import time
 import uuid
@@ -14,6 +15,7 @@ from colofunc.inference import Completion, Request, Update
 from colofunc.inference.text import Text
 
 _MOST_BIASES = 1024
+_MOST_LISTED = 2**20  # log-probabilities in a reply. With `echo` and `n`, little work could ask for gigabytes.
 
 
 class StreamOptions(Fields):
@@ -76,7 +78,13 @@ class Completions(Body):
         asked |= {"top_logprobs": self.logprobs, "prompt_logprobs": self.echo and self.logprobs is not None}
         field = "beam_width" if self.beam_width else "best_of" if self.best_of else "n" if drawn > 1 else "prompt"
         served.service.check_size(field, len(self.prompts) * (self.beam_width or drawn))
-        return [self.item(served, prompt, 16, **asked) for prompt in self.prompts]
+        items = [self.item(served, prompt, 16, **asked) for prompt in self.prompts]
+        places = drawn * sum(len(tokens) * self.echo + (settings.max_tokens or 0) for tokens, settings in items)
+        if self.logprobs is not None and (listed := places * (self.logprobs + 1)) > _MOST_LISTED:
+            raise Refusal(
+                400, f"logprobs: this asks for {listed} of them, and a reply lists {_MOST_LISTED}.", "logprobs"
+            )
+        return items
 
     def reply(self, served: Served, order: Order) -> Any:
         choices: list[Any] = []
@@ -95,7 +103,9 @@ class Completions(Body):
             number = update.request.id - order.requests[0].id
             if (index := number * self.n + update.index) not in choices:
                 choices[index] = _Choice(self, served, index, self.prompts[number], update.request)
-            if (choice := choices[index].add(update))["text"] or choice["logprobs"] or update.finish_reason:
+            add = choices[index].add  # which takes a while if it lists a prompt
+            choice = add(update) if self.logprobs is None else await asyncio.to_thread(add, update)
+            if choice["text"] or choice["logprobs"] or update.finish_reason:
                 yield heading | {"choices": [choice]}
         if counted:
             yield heading | {"choices": [], "usage": _usage(order.requests)}
@@ -120,7 +130,7 @@ class _Choice:
         self._echo, self._lists = body.echo, body.logprobs is not None
         self._skipped = len(served.model.start) if isinstance(prompt, str) else 0  # the client did not send these
         tokens = request.prompt[self._skipped :]
-        self._prompt = prompt if isinstance(prompt, str) else "".join(self._engine.segments(tokens))
+        self._prompt = prompt if isinstance(prompt, str) else served.model.tokenizer.decode(tokens)
         self._before, self._offset = ([], 0) if body.echo else (tokens, len(self._prompt))
         self._text = Text(self._engine.tokenizer, self._before)
 

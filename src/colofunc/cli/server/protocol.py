@@ -53,6 +53,7 @@ class Body(Fields):
         for name in given.keys() - cls.model_fields.keys():
             hint, shown = suggestion(name[:64], cls.model_fields), ascii(name[:64])[1:-1]
             raise Refusal(400, f"{shown} is not a field. {hint}They are {', '.join(cls.model_fields)}.", shown)
+        given |= {name: int(x) for name, x in given.items() if type(x) is float and x.is_integer()}  # 5.0 is 5
         try:
             return cls.model_validate({name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
