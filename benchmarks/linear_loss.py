@@ -3,6 +3,7 @@
 import argparse
 import statistics
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -32,6 +33,10 @@ def _eager(params: Params, targets: torch.Tensor, fn: Callable[..., torch.Tensor
     return loss.detach(), dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()))))
 
 
+def _peak(run: Callable[[], Any], results: list[Any], device: torch.device) -> int:
+    return meters.peak_bytes(lambda: lambda: results.append(run()), device)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"tokens": 4096, "vocabulary": 50257, "width": 768, "rounds": 2}.items():
@@ -44,17 +49,17 @@ def main(argv: list[str] | None = None) -> None:
     contenders: dict[str, Callable[[], Any]] = {"eager": partial(_eager, *args)}
     contenders |= {name: partial(cf.value_and_grad(_loss), *args) for name in ("apart", "fused")}
     contenders["library"] = partial(_eager, *args, _alone)
-    with mock.patch.object(table, "loss_chunks", return_value=0):
-        expected = contenders["apart"]()
-    torch.testing.assert_close(contenders["fused"](), expected)
-    torch.testing.assert_close(contenders["library"](), expected)
-    given = x.nbytes + head.nbytes
-    peaks = {name: given + meters.peak_bytes(lambda run=run: run, device) for name, run in contenders.items()}  # type: ignore[misc]
+    peaks, results = {}, list[Any]()
+    for name, run in contenders.items():
+        with mock.patch.object(table, "loss_chunks", return_value=0) if name == "apart" else nullcontext():
+            peaks[name] = x.nbytes + head.nbytes + _peak(run, results, device)
+        torch.testing.assert_close(results[-1], results[0])
+        del results[1:]
+        print(f"{name}: {peaks[name] / 1e6:.0f} MB, {peaks[name] / peaks['eager']:.2f} of eager's", flush=True)
     rounds = [{name: meters.timed(run, device)[0] for name, run in contenders.items()} for _ in range(options.rounds)]
-    seconds = {name: statistics.median(times[name] for times in rounds) for name in contenders}
-    for name in contenders:
-        memory = f"{peaks[name] / 1e6:.0f} MB ({peaks[name] / peaks['eager']:.2f} of eager)"
-        print(f"{name}: {memory}, {seconds[name]:.3f} s ({seconds[name] / seconds['eager']:.2f})")
+    seconds = {name: statistics.median(times[name] for times in rounds) for name in contenders if rounds}
+    for name, found in seconds.items():
+        print(f"{name}: {found:.3f} s, {found / seconds['eager']:.2f} of eager's")
 
 
 if __name__ == "__main__":

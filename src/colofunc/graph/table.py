@@ -13,7 +13,7 @@ from colofunc.core.layout import Shape
 
 PREFER = "COLOFUNC_PREFER"
 _MOST_CHUNKS = 64  # each is a dozen instructions
-_WORTH_REPEATING = 1 << 27  # bytes of logits
+_WORTH_FUSING, _WORTH_REPEATING = 1 << 25, 1 << 27  # bytes of logits
 
 
 class Row(NamedTuple):
@@ -65,4 +65,4 @@ def loss_chunks(device: torch.device, rows: int, classes: int, dtype: torch.dtyp
     row = classes * max(dtype.itemsize, 4)
     least, room = (2048, 1 << 28) if device.type == "cuda" else (256 if dtype.itemsize > 2 else 1024, 1 << 23)
     chunks = min(rows // max(least, room // row), _MOST_CHUNKS)
-    return chunks if chunks > 1 and (once or rows * row >= _WORTH_REPEATING) else 0
+    return chunks if chunks > 1 and rows * row >= (_WORTH_FUSING if once else _WORTH_REPEATING) else 0
