@@ -14,6 +14,7 @@ import torch
 import colofunc as cf
 from benchmarks import gpt, meters
 from colofunc import P
+from colofunc.api.placed import Cell, Placed
 from colofunc.core import compat, tree
 from colofunc.models import llama
 from colofunc.runtime.world import from_all
@@ -45,9 +46,9 @@ class Result(NamedTuple):
 
 def _models(scale: int) -> dict[str, Model]:
     torch.manual_seed(0)
-    wide = gpt.workload(gpt.Config(layers=4, width=32 * scale, heads=4, length=16 * scale, vocabulary=512 * scale))
-    narrow = gpt.workload(gpt.Config(layers=4, width=16 * scale, heads=4, length=8 * scale, vocabulary=256 * scale))
-    config = llama.Config(vocabulary=128 * scale, layers=3, heads=4, kv_heads=2, width=24 * scale, hidden=64 * scale)
+    wide = gpt.workload(gpt.Config(layers=2, width=32 * scale, heads=4, length=16 * scale, vocabulary=256 * scale))
+    narrow = gpt.workload(gpt.Config(layers=3, width=16 * scale, heads=4, length=8 * scale, vocabulary=256 * scale))
+    config = llama.Config(vocabulary=128 * scale, layers=2, heads=4, kv_heads=2, width=24 * scale, hidden=64 * scale)
     text = torch.randint(config.vocabulary, (4, 32 * scale + 1))
     batch = {"tokens": text[:, :-1].clone(), "targets": text[:, 1:].clone()}
     loss = functools.partial(llama.loss, config=config)
@@ -96,11 +97,19 @@ class _Trial:
         self._step = cf.train_step(loss, cf.optim.adamw(1e-4), mesh=cf.Mesh("cpu", **{case.axis: RANKS}))
         self.explained = cf.explain(self._step, model.params, model.batch, rank=cf.rank(), cluster=cluster)
         self.seconds: list[float] = []
-        self.peak = meters.peak_bytes(self._prepared, self._device)
-
-    def _prepared(self) -> Callable[[], None]:
-        self._state = self._step.init(self._model.params, self._model.batch)
+        self._state = self._step.init(model.params, model.batch)
         self.run()
+        self.run()
+
+    def _renewed(self) -> Callable[[], None]:
+        """The meter counts only the tensors that it has seen made."""
+
+        def copy(x: torch.Tensor) -> torch.Tensor:
+            if not isinstance(x, Placed):
+                return x.clone()
+            return Placed(x.form, Cell(None if x.cell.piece is None else x.cell.piece.clone()), x.device)
+
+        self._state = tree.map_tensors(copy, self._state)
         return self.run
 
     def run(self) -> None:
@@ -113,9 +122,11 @@ class _Trial:
         written, explained = from_all(meters.bytes_sent(self.run, self._device)), self.explained
         with Sent() as sent:
             self.run()
+        peak = meters.peak_bytes(self._renewed, self._device)
+        predicted = explained.peak_bytes + explained.memory.host  # which on a CPU are the same memory
         return Result(
             (sum(from_all(explained.bytes_sent)), sum(from_all(sent.bytes))),
-            (max(from_all(explained.peak_bytes)), max(from_all(self.peak))),
+            (max(from_all(predicted)), max(from_all(peak))),
             (explained.seconds, statistics.median(self.seconds)),
             None if None in written else sum(written),
         )

@@ -19,6 +19,8 @@ from colofunc.planner.dry import DryRun
 from colofunc.planner.hardware import Host
 from colofunc.planner.work import Work, work_of
 
+_VIEW = 1 / 8  # of a small op's time, on a CPU. It costs a GPU nothing, since the host runs ahead.
+
 
 class Held(NamedTuple):
     """Bytes during each instruction, and after the last."""
@@ -96,8 +98,7 @@ class Ledger:
                 if self._built.offloads and host.device.overlaps and self._on_host(index)
                 else host.device
             )
-            # A view costs a GPU nothing, since the host runs ahead of it.
-            time = device.time(bytes=effect.touched, ops=effect.kernels + effect.views * (not device.overlaps))
+            time = device.time(bytes=effect.touched, ops=effect.kernels + effect.views * _VIEW * (not device.overlaps))
             works = self.heavy.get(index, ())
             found.append(time + sum(work.time(device) for _, work in works))
         return found

@@ -6,6 +6,7 @@ import torch
 
 from colofunc.core.layout import Cut
 from colofunc.core.program import Part, Program, Start
+from colofunc.runtime.transport import Pairwise, Transport
 
 _SMALL_BYTES = 1 << 21  # gloo's all-reduce of at most this much is one exchange of whole copies
 
@@ -63,13 +64,20 @@ def is_shift(call: Start) -> bool:
 
 
 def staged_bytes(call: Start, gpu: bool) -> int:
-    """The copies that a transport packs a collective's tensors into."""
-    parts, wholes = call.parts, [whole_bytes(call, part) for part in call.parts]
-    if call.kind == "all_reduce":
-        return int(sum(wholes) * (len(parts) > 1) if gpu else sum(x for x in wholes if x <= _SMALL_BYTES))
-    if parts[0].wire or (gpu and call.kind in ("all_gather", "reduce_scatter")):
-        return int(sum(wholes))
-    strided = [sum(cut.before > 1 for cut in (part.scatter, part.gather) if cut) for part in parts]
-    count = len(call.group)
-    terms = (count - 2) / count * (call.kind == "reduce_scatter")  # the first to arrive becomes the result
-    return int(sum(whole * (copies * (count - 1) / count + terms) for whole, copies in zip(wholes, strided)))
+    """The copies that a transport packs a collective's tensors into. A large, dense one travels from where it lies."""
+    count, kind, several = len(call.group), call.kind, len(call.parts) > 1
+
+    def staged(part: Part) -> float:
+        whole, cuts = whole_bytes(call, part), [cut for cut in (part.scatter, part.gather) if cut]
+        small = whole < (Transport.alone_bytes if gpu else Pairwise.alone_bytes * (count if cuts else 1))
+        if kind == "all_reduce":
+            return whole * ((small and several) + (not gpu and whole <= _SMALL_BYTES))
+        if part.wire:
+            return whole
+        if gpu and kind in ("all_gather", "reduce_scatter"):
+            return whole * (small or cuts[0].before > 1 or len(set(cuts[0].lengths)) > 1)
+        copies = 2 if small and several and cuts else sum(cut.before > 1 for cut in cuts)
+        terms = (count - 2) * (kind == "reduce_scatter")  # the first to arrive becomes the result
+        return whole * (copies * (count - 1) + terms) / count
+
+    return int(sum(map(staged, call.parts)))
