@@ -1,6 +1,6 @@
 """Checks `cf.explain` against real runs of many plans on 2 ranks: `python -m benchmarks.predictions`.
 
-The machines are first measured by `cf.planner.calibrate`, whose probes have nothing to do with these plans.
+The machines are measured by `cf.planner.calibrate`, whose probes have nothing to do with these plans.
 """
 
 import argparse
@@ -91,11 +91,10 @@ class Sent(compat.TorchDispatchMode):
 
 
 class _Trial:
-    def __init__(self, case: Case, model: Model, cluster: cf.planner.Cluster) -> None:
+    def __init__(self, case: Case, model: Model) -> None:
         loss = functools.reduce(lambda fn, transform: transform(fn), case.transforms(model), model.loss)
         self._model, self._device = model, torch.device("cpu")
         self._step = cf.train_step(loss, cf.optim.adamw(1e-4), mesh=cf.Mesh("cpu", **{case.axis: RANKS}))
-        self.explained = cf.explain(self._step, model.params, model.batch, rank=cf.rank(), cluster=cluster)
         self.seconds: list[float] = []
         self._state = self._step.init(model.params, model.batch)
         self.run()
@@ -118,8 +117,9 @@ class _Trial:
     def time(self) -> None:
         self.seconds.append(max(from_all(meters.timed(self.run, self._device)[0])))
 
-    def result(self) -> Result:
-        written, explained = from_all(meters.bytes_sent(self.run, self._device)), self.explained
+    def result(self, cluster: cf.planner.Cluster) -> Result:
+        explained = cf.explain(self._step, self._model.params, self._model.batch, rank=cf.rank(), cluster=cluster)
+        written = from_all(meters.bytes_sent(self.run, self._device))
         with Sent() as sent:
             self.run()
         peak = meters.peak_bytes(self._renewed, self._device)
@@ -134,12 +134,13 @@ class _Trial:
 
 def measure(names: list[str], scale: int, rounds: int) -> dict[str, Result]:
     """Every rank calls it. The plans' steps take turns."""
-    cluster, models = cf.planner.calibrate(cf.Mesh("cpu", ranks=RANKS), rounds=rounds), _models(scale)
-    trials = {name: _Trial(CASES[name], models[CASES[name].model], cluster) for name in names}
+    models = _models(scale)
+    trials = {name: _Trial(CASES[name], models[CASES[name].model]) for name in names}
+    cluster = cf.planner.calibrate(cf.Mesh("cpu", ranks=RANKS), rounds=rounds)
     for _ in range(rounds):
         for trial in trials.values():
             trial.time()
-    return {name: trial.result() for name, trial in trials.items()}
+    return {name: trial.result(cluster) for name, trial in trials.items()}
 
 
 def _error(pair: tuple[float, float]) -> float:

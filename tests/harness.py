@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -11,16 +12,12 @@ import torch.nn.functional as F
 
 import colofunc as cf
 from colofunc import P
-from colofunc.api.call import Call
-from colofunc.api.function import opened
-from colofunc.api.jit import gradient_job
-from colofunc.api.placed import Cell, Placed, form_of
-from colofunc.compiler.tracing import wrapped
-from colofunc.core import tree
 from colofunc.core.program import Move, Register, Start, Wait, registers
-from colofunc.graph.ir import Value
+from colofunc.planner import traffic
+from colofunc.planner.blueprint import blueprint
 
 META = torch.device("meta")
+_RANKS = weakref.WeakKeyDictionary()  # of the programs that were built here
 IGNORED = -100
 HEAD_WIDTH = 3
 MEGATRON = {
@@ -137,32 +134,16 @@ def uncompiled_regions():
     return mock.patch("torch._inductor.standalone_compile", lambda graph, *_, **__: graph)
 
 
-def _programs(job, sizes, ranks):
-    return [job.build(sizes, rank, META).program for rank in ranks or range(math.prod(sizes.values()))]
+def step_programs(sizes, step, *args, ranks=None, started=True):
+    """Each rank's program, for a runner that was given no mesh, built for the meta device. Only shapes matter."""
+    plan = blueprint("step_programs()", step, args, {}, cf.Mesh(META, **sizes), META, started)
+    programs = {plan.built(rank).program: rank for rank in ranks or range(math.prod(sizes.values()))}
+    _RANKS.update(programs)
+    return list(programs)
 
 
 def gradient_programs(sizes, fn, *args, ranks=None):
-    """The program of `value_and_grad(fn)(*args)` for each rank, built for the meta device. Only shapes matter."""
-    plain, transforms = opened("gradient_programs()", fn)
-    mesh = cf.Mesh(META, **sizes)
-    job = gradient_job(wrapped(plain, transforms), transforms, False, True, Call(args), True, mesh)
-    return _programs(job, sizes, ranks)
-
-
-def step_programs(sizes, step, params, *args, ranks=None):
-    """Likewise for a `train_step` that was given no mesh."""
-    mesh = cf.Mesh(META, **sizes)
-    job = step._init_job(Call((params, *args)), None, mesh)
-    built = job.build(sizes, 0, META)
-    layouts = {old: new.layout for old, new in zip(job.planned.problem.graph.outputs, built.graph.outputs)}
-
-    def stand_in(value):
-        if not value.shape:
-            return torch.empty((), dtype=value.dtype, device=META)
-        return Placed(form_of(value.shape, value.dtype, layouts[value], mesh), Cell(None), META)
-
-    state = tree.tree_map(lambda leaf: stand_in(leaf) if isinstance(leaf, Value) else leaf, job.result)
-    return _programs(step._step_job(Call((state, *args)), mesh), sizes, ranks)
+    return step_programs(sizes, cf.value_and_grad(fn), *args, ranks=ranks)
 
 
 def starts(program, kind=None):
@@ -177,17 +158,8 @@ def count_collectives(program, least_bytes=0):
 
 
 def bytes_sent(program):
-    """By one rank, under ring algorithms."""
-    total = 0
-    for each in starts(program):
-        call, parts = each.call, [part for part in each.call.parts if part.source is None]
-        given = sum(Register(x.shape, p.wire or p.dtype).bytes for x, p in zip(each.args[0], parts, strict=True))
-        if call.kind in ("all_gather", "all_to_all") and parts[0].dtype == torch.bool:
-            given /= 8
-        count = len(call.group)
-        factors = {"exchange": 1, "all_gather": count - 1, "all_reduce": 2 * (count - 1) / count}
-        total += given * factors.get(call.kind, (count - 1) / count)
-    return total
+    """By the rank of one of `step_programs`, under ring algorithms."""
+    return traffic.bytes_sent(program, _RANKS[program])
 
 
 def misplaced(program):

@@ -171,8 +171,7 @@ def test_compressed_steps_send_thirty_times_fewer_bytes(sizes, transforms, clip)
     for started in (False, True):
         optimizer = optim.chain(*[optim.clip_by_global_norm(1.0)] * clip, onebit())
         step = cf.train_step(stack(loss, dp, *transforms), optimizer)
-        step._step_job = functools.partial(step._step_job, started=[started])
-        programs += step_programs(sizes, step, params, gpt_batch(rows=8), ranks=[0])
+        programs += step_programs(sizes, step, params, gpt_batch(rows=8), ranks=[0], started=started)
     assert bytes_sent(programs[0]) > 30 * bytes_sent(programs[1])
     assert list(run_on_meta(programs[1]))  # so nothing in it waits for the host
 

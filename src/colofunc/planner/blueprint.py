@@ -85,18 +85,26 @@ def mesh_of(caller: str, step: Any, args: tuple[Any, ...], given: Mesh | None, d
 
 
 def blueprint(
-    caller: str, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Mesh, device: torch.device
+    caller: str,
+    step: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    mesh: Mesh,
+    device: torch.device,
+    started: bool = True,
 ) -> Blueprint:
-    """`args[0]` may be a builder, or a train step's state."""
+    """`args[0]` may be a builder, or a train step's state. `started` says whether 1-bit Adam's warm-up is over."""
     present = mesh.device.type == "cpu" or torch.cuda.is_available()
     mesh = Mesh(mesh.device if present else META, **mesh.shape)  # graphs are the same for every device
     if args and not isinstance(args[0], TrainState):
         args = (_shapes(args[0], mesh), *args[1:])
     Call(args, kwargs).check(caller)
     if isinstance(step, TrainStep):
-        if len(args) < 2 or kwargs:
+        if kwargs:
+            raise Error(f"{caller} has no option {next(iter(kwargs))!r}, and a train step takes no keywords.")
+        if len(args) < 2:
             raise Error(f"{caller}: a train step takes params, a batch and other positional arguments, as init does.")
-        found = _train_blueprint(step, args, mesh, device)
+        found = _train_blueprint(step, args, mesh, device, started)
     else:
         found = _call_blueprint(step, args, kwargs, mesh, device)
     found.job.planned = dataclasses.replace(found.job.planned, inductor=_runner(step)._inductor)
@@ -124,12 +132,13 @@ def _shapes(params: Any, mesh: Mesh) -> Tree:
     )
 
 
-def _train_blueprint(step: TrainStep, args: tuple[Any, ...], mesh: Mesh, device: torch.device) -> Blueprint:
+def _train_blueprint(
+    step: TrainStep, args: tuple[Any, ...], mesh: Mesh, device: torch.device, started: bool
+) -> Blueprint:
     given = (step._fn, step._transforms, step._scaling, step._optimizer, step._metrics)
     step = copy.deepcopy(step, {id(each): each for each in given})  # `init` leaves its decisions in the step
     state = checked(args[0]) if isinstance(args[0], TrainState) else _first_state(step, args, mesh)
-    started = [True] * len(per_rank(state.opt_state))  # most steps come after 1-bit Adam's warm-up
-    job = step._step_job(Call((state, *args[1:])), mesh, started)
+    job = step._step_job(Call((state, *args[1:])), mesh, [started] * len(per_rank(state.opt_state)))
     trained = step._trained[tree.flatten(state.params)[1]]
     moments = job.planned.problem.graph.inputs[len(trained) :][: len(Call((state.opt_state,)).tensors)]
     return Blueprint(job, mesh.shape, device, trained, moments)

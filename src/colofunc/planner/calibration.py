@@ -33,6 +33,7 @@ Tensor = torch.Tensor
 Runs = dict[Hashable, Callable[[], Any]]
 
 _KINDS: tuple[Kind, ...] = ("all_reduce", "all_gather", "reduce_scatter")
+_WARM_UP = 2  # rounds
 _SHORT = 1 << 8  # elements in a message that shows the latency,
 _LONG = {"cpu": 1 << 20, "cuda": 1 << 25}  # and in one that shows the bandwidth
 _LEAST_SHARE = 0.1  # of a probe's time, that is put down to what it probes, however noisy the others were
@@ -92,19 +93,21 @@ class _Job:
         return world.from_all(item) if self._size > 1 else [item]
 
     def timed(self, runs: Runs) -> dict[Hashable, float]:
-        """Median seconds, on the slowest rank of this host. Runs take turns, so a passing load hits all alike."""
+        """The median of each round's slowest rank on this host, for which the others would wait.
+
+        Runs take turns, so that each finds the caches as cold as an op in a step does.
+        """
         seconds: dict[Hashable, list[float]] = {name: [] for name in runs}
-        for _, (name, run) in itertools.product(range(self._rounds), runs.items()):
-            run()
-            self._synchronize()
+        for _, (name, run) in itertools.product(range(_WARM_UP + self._rounds), runs.items()):
             self.from_all(None)
             count, start = 1 + 3 * (self.device.type == "cuda"), time.perf_counter()
             for _ in range(count):
                 run()
             self._synchronize()
             seconds[name].append((time.perf_counter() - start) / count)
-        found = self.from_all({name: statistics.median(times) for name, times in seconds.items()})
-        return {name: max(found[index].get(name, 0) for index in self.own) for name in runs}
+        found = self.from_all(seconds)
+        rounds = {name: zip(*(found[index][name][_WARM_UP:] for index in self.own)) for name in runs}
+        return {name: statistics.median(map(max, each)) for name, each in rounds.items()}
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
