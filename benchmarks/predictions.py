@@ -44,7 +44,7 @@ class Result(NamedTuple):
     written: int | None  # to sockets, by Linux's count, which has gloo's headers in it
 
 
-def _models(scale: int) -> dict[str, Model]:
+def models(scale: int) -> dict[str, Model]:
     torch.manual_seed(0)
     wide = gpt.workload(gpt.Config(layers=2, width=32 * scale, heads=4, length=16 * scale, vocabulary=256 * scale))
     narrow = gpt.workload(gpt.Config(layers=3, width=16 * scale, heads=4, length=8 * scale, vocabulary=256 * scale))
@@ -90,7 +90,7 @@ class Sent(compat.TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class _Trial:
+class Trial:
     def __init__(self, case: Case, model: Model) -> None:
         loss = functools.reduce(lambda fn, transform: transform(fn), case.transforms(model), model.loss)
         self._model, self._device = model, torch.device("cpu")
@@ -134,8 +134,8 @@ class _Trial:
 
 def measure(names: list[str], scale: int, rounds: int) -> dict[str, Result]:
     """Every rank calls it. The plans' steps take turns."""
-    models = _models(scale)
-    trials = {name: _Trial(CASES[name], models[CASES[name].model]) for name in names}
+    made = models(scale)
+    trials = {name: Trial(CASES[name], made[CASES[name].model]) for name in names}
     cluster = cf.planner.calibrate(cf.Mesh("cpu", ranks=RANKS), rounds=rounds)
     for _ in range(rounds):
         for trial in trials.values():

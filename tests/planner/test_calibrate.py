@@ -9,8 +9,14 @@ from colofunc.planner import LINKS, Cluster
 
 
 def test_bytes_and_memory_are_as_predicted_on_real_ranks():
-    names = ["ZeRO-3", "1F1B", "ring attention"]
-    for result in cf.launch(predictions.measure, 2, names, 2, 1)[0].values():
+    def work():
+        models = predictions.models(scale=2)
+        for name in ("ZeRO-3", "1F1B", "ring attention"):
+            trial = predictions.Trial(case := predictions.CASES[name], models[case.model])
+            trial.time()
+            yield trial.result(cf.planner.cluster("cpu", gpus=2))
+
+    for result in cf.launch(lambda: list(work()), 2)[0]:
         assert result.sent[0] == result.sent[1] > 0
         assert result.memory[0] == pytest.approx(result.memory[1], rel=0.1)
 

@@ -92,9 +92,9 @@ def test_each_collective_has_its_line_and_its_leaf():
 
 
 def test_the_peak_is_that_of_a_full_run_on_meta_tensors():
-    step = cf.value_and_grad(stack(chain, cf.remat, cf.accumulate(microbatches=2)))
+    step = cf.train_step(stack(chain, cf.remat, cf.accumulate(microbatches=2)), cf.optim.sgd(0.1, momentum=0.9))
     expected = max(live_bytes(step_programs({}, step, *chain_arguments())[0]))
-    assert cf.explain(step, *chain_arguments()).peak_bytes == expected
+    assert cf.explain(step, *chain_arguments(), cluster="h100").peak_bytes == expected
 
 
 def test_a_transposition_that_must_be_copied_counts():
@@ -114,7 +114,7 @@ def test_a_pipeline_has_the_bubble_of_its_schedule():
     def marked(params, x):
         for weight in params["layers"]:
             x = cf.stage_boundary(x @ weight) if weight is params["layers"][1] else x @ weight
-        return x.sum()
+        return x.tanh().sum()
 
     step = cf.train_step(cf.pipeline(marked, microbatches=4, schedule="gpipe"), ADAMW, mesh=cf.Mesh(pp=2))
     found = cf.explain(step, *chain_arguments(), rank=1, cluster=cluster(MATMULS, within=FREE))
@@ -227,7 +227,9 @@ class Page(HTMLParser):
 def test_names_stay_text_in_every_form(tmp_path):
     name = "<b onclick='x'>$title & <!-- <script> \x1b[2J<"
     fn = cf.shard(lambda params, x: (odd(x) @ params[f"{name}/script>"]).sum(), batch=P(name))
-    found = cf.explain(cf.grad(fn, mesh=cf.Mesh(**{name: 2})), {f"{name}/script>": torch.ones(2, 2)}, torch.ones(4, 2))
+    found = cf.explain(
+        cf.value_and_grad(fn, mesh=cf.Mesh(**{name: 2})), {f"{name}/script>": torch.ones(2, 2)}, torch.ones(4, 2)
+    )
     for ending in ("html", "json", "txt"):
         found.save(tmp_path / f"plan.{ending}")
     page = Page((tmp_path / "plan.html").read_text("utf-8"))

@@ -99,7 +99,10 @@ class Anatomy:
         forward: dict[tuple[int, str], Part] = {}
         for index, node in enumerate(graph.nodes):
             sources, key = [latest[x] for x in node.inputs if x in latest], (node.origin.step, node.origin.source)
-            if not sources:
+            if phase_of(node) == "backward" and key in forward:
+                self.parts[node] = forward[key]
+                latest.update(dict.fromkeys(node.outputs, (index, forward[key].path)))
+            if node in self.parts or not sources:
                 continue
             weights = [latest[x][1] for x in node.inputs if x in latest and x.shape and x not in self._fed]
             found = (index, weights[0]) if weights and node.outputs[0] in self._fed else max(sources)
@@ -108,10 +111,7 @@ class Anatomy:
                 self.lines.update((path, node.origin.source) for path in weights if path not in self.lines)
             if flops(node) and not weights:
                 part = Part(_common(path for _, path in sources), name_of(node.op).removeprefix("colofunc::"))
-            if phase_of(node) == "backward" and key in forward:
-                part = forward[key]
-                found = index, part.path
-            elif phase_of(node) == "forward" and not move_of(node) and (flops(node) or key not in forward):
+            if phase_of(node) == "forward" and not move_of(node) and (flops(node) or key not in forward):
                 forward[key] = part
             self.parts[node] = part
             latest.update(dict.fromkeys(node.outputs, found))
