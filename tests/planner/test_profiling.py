@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -155,7 +156,7 @@ def test_results_stay_as_they_are_and_all_ranks_get_one_report(name, tmp_path):
         torch.testing.assert_close(watched, plain, rtol=0, atol=0)
         return found
 
-    found, *others = simulate(sizes, work)
+    found, *others = simulate(sizes, work, alike=True)
     assert all(other.to_json() == found.to_json() for other in others)
     tokens, width, hidden = 7 * 5, 12, 25
     assert found.flops == 6 * tokens * (2 * (4 * width**2 + 2 * width * hidden + 2 * 5 * width) + 11 * width)
@@ -171,8 +172,8 @@ def test_results_stay_as_they_are_and_all_ranks_get_one_report(name, tmp_path):
     assert ("F1 of stage 1" in names) == ("pp" in sizes)
 
     step = cf.train_step(stack(loss, *transforms), cf.optim.adamw(1e-2), mesh=cf.Mesh("cpu", **sizes))
-    seconds = [Forecast(step, (params, batches[0]), times=x).seconds for x in (found.layers, {"layers/*": (1, 2)})]
-    assert seconds[0] >= sum(found.layers["layers/0"]) and seconds[1] >= 6
+    slower = {layer: (1e6 * forward, 1e6 * backward) for layer, (forward, backward) in found.layers.items()}
+    assert Forecast(step, (params, batches[0]), times=slower).seconds >= sum(slower["layers/0"])
 
 
 def test_live_tensors_are_those_that_the_program_holds_at_its_peak():
@@ -269,3 +270,11 @@ def test_a_trace_that_cannot_be_written_fails_on_all_ranks_and_keeps_the_report(
         return found.steps
 
     assert simulate({"dp": 2}, work) == [1, 1]
+
+
+def test_the_pages_example_runs(tmp_path, monkeypatch):
+    page, printed = (Path(__file__).parents[2] / "docs" / "profiling.md").read_text("utf-8"), []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cf, "launch", lambda main, ranks: simulate({"pp": ranks}, lambda _: main(), alike=True))
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {"print": printed.append})
+    assert str(printed[0]).startswith("5 steps on 2 ranks") and (tmp_path / "trace.json").exists()

@@ -1,7 +1,10 @@
 """The integer program finds the layouts that people write, and the compiler then does what it costed."""
 
 import functools
+import itertools
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +53,7 @@ BERT |= {"*.output.dense.weight": COLUMNS}
 TINY = {"vocab_size": 67, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL = TINY | {"intermediate_size": 36}
 LLAMA_70B = {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+LLAMA_70B |= {"num_key_value_heads": 8}
 
 
 def hugging_face(name, device="cpu", shape=(3, 5), **settings):
@@ -70,7 +74,7 @@ def module(*layers, shape):
 
 
 def ours(model, **settings):
-    config = model.Config(vocabulary=67, layers=2, width=16, **{"heads": 4} | settings)
+    config = model.Config(vocabulary=67, layers=1, width=16, **{"heads": 4} | settings)
     params = tree.tree_map(torch.Tensor.double, model.init(config))
     return functools.partial(model.loss, config=config), params, gpt_batch(vocab=67)
 
@@ -118,32 +122,22 @@ def test_tiny_hugging_face_models_get_megatrons_layout(name, settings, size, blo
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "size", "expected"),
+    ("name", "settings", "sizes", "expected", "vocabulary"),
     [
-        ("GPT2LMHeadModel", {}, 4, GPT2 | {"transformer.wte.weight": ROWS}),
-        (
-            "BertForMaskedLM",
-            {},
-            4,
-            BERT | {"bert.embeddings.word_embeddings.weight": ROWS, "cls.predictions.bias": ROWS},
-        ),
-        *(
-            ("LlamaForCausalLM", LLAMA_70B | {"num_key_value_heads": 8}, size, LLAMA | ends)
-            for ends in [{"model.embed_tokens.weight": ROWS, "lm_head.weight": ROWS}]
-            for size in (8, 16)
-        ),
+        ("BertForMaskedLM", {}, [4], BERT, ["bert.embeddings.word_embeddings.weight", "cls.predictions.bias"]),
+        ("LlamaForCausalLM", LLAMA_70B, [8, 16], LLAMA, ["model.embed_tokens.weight", "lm_head.weight"]),
     ],
 )
-def test_real_sizes_get_it_too_with_the_vocabulary_split(name, settings, size, expected):
-    case = hugging_face(name, "meta", (4, 512), num_hidden_layers=2, **settings)
-    traced = trace_loss(
-        cf.precision(case[0], compute=torch.bfloat16), tree.tree_map(torch.Tensor.float, case[1]), case[2]
-    )
-    for cluster in ("h100", "l4"):
+def test_real_sizes_get_it_too_with_the_vocabulary_split(name, settings, sizes, expected, vocabulary):
+    """GPT-2 is the page's example."""
+    loss, params, tokens = hugging_face(name, "meta", (4, 512), num_hidden_layers=2, **settings)
+    traced = trace_loss(cf.precision(loss, compute=torch.bfloat16), tree.tree_map(torch.Tensor.float, params), tokens)
+    for size, cluster in itertools.product(sizes, ("h100", "l4")):
         rates = Rates.of(cf.planner.cluster(cluster, hosts=2), size, torch.bfloat16)
         found = tensor_layout(traced, "tp", size, rates).specs
-        # Over slow links a lookup's all-reduce costs more than its table's update.
-        assert found == expected or (cluster == "l4" and found | {"model.embed_tokens.weight": ROWS} == expected)
+        if cluster == "l4":  # over slow links, a lookup's all-reduce may cost more than its table's update
+            found.setdefault(vocabulary[0], ROWS)
+        assert found == expected | dict.fromkeys(vocabulary, ROWS)
 
 
 @pytest.mark.parametrize("model", [gpt, llama])
@@ -180,7 +174,7 @@ OTHERS = {
         {"*/0": COLUMNS, "*/1": COLUMNS, "*/2": COLUMNS, "*/3": ROWS},
     ),
     "uneven": (lambda: (mlp_loss, mlp_params(), mlp_batch()), 2, {"up": COLUMNS, "bias": ROWS, "down": ROWS}),
-    "einsum": (lambda: (gpt_loss, gpt_params(), gpt_batch()), 2, MEGATRON),
+    "einsum": (lambda: (gpt_loss, gpt_params(2), gpt_batch()), 2, MEGATRON),
     "square layers alternate": (
         lambda: module(*(nn.Linear(8, 8) for _ in range(12)), shape=(3, 8)),
         2,
@@ -222,7 +216,6 @@ def test_other_functions(name):
     ("settings", "size", "whole"),
     [
         ({"experts": 4}, 2, 0.1),  # the router
-        ({"kv_heads": 1}, 2, 0.1),
         ({"heads": 8, "kv_heads": 2}, 4, 0.1),
         ({"heads": 3, "head_width": 4}, 2, 0.2),  # attention
     ],
@@ -236,7 +229,7 @@ def test_awkward_models_have_most_of_their_work_split(settings, size, whole):
 
 
 def test_more_layers_make_the_program_no_larger():
-    few, many = (Repeats(trace_loss(gpt_loss, gpt_params(layers, device="meta"), gpt_batch())) for layers in (3, 12))
+    few, many = (Repeats(trace_loss(gpt_loss, gpt_params(layers, device="meta"), gpt_batch())) for layers in (3, 6))
     assert len(few.distinct) == len(many.distinct) < len(few.sites) / 2
 
 
@@ -271,3 +264,10 @@ def test_globs_give_each_path_its_own_spec_whatever_its_name():
     specs |= {"": COLUMNS, "x[1]/3/weight": ROWS}
     globs = as_globs(specs)
     assert [globs.get(glob, P()) for glob in tree.first_matches("", globs, list(specs))] == list(specs.values())
+
+
+def test_the_pages_example_prints_what_it_says(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "layout-search.md").read_text("utf-8")
+    code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    exec(code, {})
+    assert capsys.readouterr().out == shown

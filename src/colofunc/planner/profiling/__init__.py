@@ -89,7 +89,7 @@ def profile(
     >>> with cf.profile() as found:
     ...     for _ in range(4):
     ...         state, metrics = step(state, batch)
-    >>> found.steps, round(found.flops), found.times["waiting"].most
+    >>> found.steps, found.flops, found.times["waiting"].most
     (3, 256, 0.0)
 
     The first step warms up, and is not counted unless it is the only one. `print(found)` gives the report.

@@ -13,6 +13,7 @@ from colofunc.core.errors import describe
 from colofunc.planner.hardware import Device
 from colofunc.planner.profiling.account import Account
 from colofunc.planner.profiling.live import Tensors
+from colofunc.planner.text import size
 
 _SHOWN = 10  # groups of tensors
 _COMPUTE = ("forward", "backward", "recompute")
@@ -35,7 +36,7 @@ class Report:
     ranks: list[dict[str, float]]  # each rank's times, and its "peak_bytes"
     tokens_per_second: float | None
     rows_per_second: float | None
-    flops: float  # of the model, in a step of all ranks
+    flops: int  # of the model, in a step of all ranks
     utilisation: float | None  # the share of the ranks' peak FLOP/s that those come to
     layers: dict[str, tuple[float, float]]  # forward and backward, as `explain` takes them in `times=`
     fullest_rank: int
@@ -65,27 +66,22 @@ class Report:
                 share, name = f"{x.mean / step.mean:.0%}", "  " * (name in _COMPUTE) + name
                 times.append([name, mean, share, least, str(x.least_rank), most, str(x.most_rank)])
         tensors = [
-            [x.kind, _size(x.bytes), f"{x.number} x", describe(x.dtype, x.shape), _printable(x.source)]
+            [x.kind, size(x.bytes), f"{x.number} x", describe(x.dtype, x.shape), _printable(x.source)]
             for x in self.tensors[:_SHOWN]
         ]
-        kinds = ", ".join(f"{kind} {_size(size)}" for kind, size in self.memory.items())
+        kinds = ", ".join(f"{kind} {size(count)}" for kind, count in self.memory.items())
         lines = [
             f"{self.steps} step{'s' * (self.steps > 1)} on {len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}: "
             + ", ".join(speeds),
             "",
             *_aligned(times, left={0}),
             "",
-            f"Tensors at the peak of rank {self.fullest_rank}: {_size(self.peak_bytes)}",
+            f"Tensors at the peak of rank {self.fullest_rank}: {size(self.peak_bytes)}",
             f"  {kinds}",
             "",
             *(f"  {line}" for line in _aligned(tensors, left={0, 3, 4})),
         ]
         return "\n".join(lines)
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
 
 
 def _printable(text: str) -> str:
@@ -115,7 +111,7 @@ def fields_of(
         times[name] = Spread(statistics.fmean(each), min(each), max(each), each.index(min(each)), each.index(max(each)))
 
     first, seconds = accounts[0], times["step"].most
-    flops, peaks = sum(first.flops.values()), peak and peak * len(accounts)
+    flops, peaks = round(sum(first.flops.values())), peak and peak * len(accounts)
     if devices and not peak and flops:
         peaks = sum(device.peak(max(first.flops, key=first.flops.__getitem__)) for device in devices)
     layers: dict[str, Any] = {}

@@ -14,6 +14,7 @@ from colofunc.planner.tensor.repeats import Repeats, Site
 from colofunc.planner.tensor.tables import Row, further, tables
 
 _WORTH = 6  # all-reduces that splitting a typical matmul of the layers is taken to be worth, at the least
+_SLIGHT = 1 / 32  # of the layers' largest matmul. A smaller one, such as an adapter's or a router's, is not typical.
 _UPDATE_PASSES = 8  # over a trained leaf's bytes in a step: its gradient, and the optimizer's reads and writes
 _TIE = 1e-3  # of a small collective, between a leaf's candidates: of equals, the earlier wins
 _MOST_BRANCHES = 10_000  # a limit in seconds would give ranks different answers
@@ -134,12 +135,13 @@ def _work(repeats: Repeats, line: Line) -> dict[Site, tuple[float, float]]:
     layers = [site for site, layered in weights.items() if layered] or list(weights)
     if not layers:
         return {site: (time, 0) for site, time in seconds.items()}
-    for site in layers:
+    largest = max(seconds[site] for site in layers)
+    for site in [site for site in layers if seconds[site] >= largest * _SLIGHT]:
         least = min(
-            x.bytes for x in (*site.node.inputs, *site.node.outputs) if x in repeats.fed or x in site.node.outputs
+            x.bytes for x in (*site.node.inputs, *site.node.outputs) if not repeats.is_weight(x) or x.node is site.node
         )
         ratios += [line.seconds(Transfer("all_reduce", least)) / (seconds[site] * (1 - 1 / line.size))] * site.count
-    factor = max(1, _WORTH * statistics.median_low(ratios))
+    factor = max(1, _WORTH * statistics.median_high(ratios))
     # Outside the layers that goes for a head, which widens its input, and not for a pooler.
     minor = {site for site in weights if site not in layers and site.node.outputs[0].numel <= site.node.inputs[0].numel}
     return {site: (time, 0 if site in minor else time * (factor - 1)) for site, time in seconds.items()}
