@@ -88,7 +88,7 @@ class Script(Ledger):
         leaves = [x for x in self.planned.problem.graph.inputs if x in self.planned.batch and x.shape]
         tokens = [x for x in leaves if len(x.shape) == 2 and x.dtype in (torch.int64, torch.int32)]
         largest = max(tokens or leaves, key=lambda x: x.numel, default=None)
-        return largest and largest.shape[0], largest.numel if largest and tokens else None
+        return (largest.shape[0], largest.numel if tokens else None) if largest else (None, None)
 
     def describe(self, sharing: list[Register]) -> tuple[str, str]:
         """The kind of the memory that these registers share, and the leaf or the user's line that it comes from."""

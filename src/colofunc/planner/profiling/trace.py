@@ -82,7 +82,7 @@ class _Events:
         ends = {each.args[0]: end for each, end in zip(firsts, times[1:]) if isinstance(each.call, Wait)}
         for each, start in zip(firsts, times):
             if isinstance(each.call, Start):
-                name, size = each.call.kind, round(sum(sent_by_part(each.call, script.rank)))
+                name, size = str(each.call.kind), round(sum(sent_by_part(each.call, script.rank)))
                 args = {"bytes sent": size, "tensors": len(each.call.parts), "ranks": len(each.call.group)}
             elif isinstance(each.call, Move):
                 name, args = "offload" if each.call.to else "fetch", {"bytes": each.args[0].bytes}
