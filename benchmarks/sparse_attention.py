@@ -26,17 +26,17 @@ PATTERNS: dict[str, tuple[patterns.Pattern, bool]] = {
 
 def speedups(pattern: patterns.Pattern, causal: bool, shape: Sequence[int], rounds: int) -> list[float]:
     """Dense attention's time over ours: forward, and then forward and backward."""
-    qkv, grad = [torch.randn(shape, requires_grad=True) for _ in range(3)], torch.randn(shape)
+    (q, k, v), grad = (torch.randn(shape, requires_grad=True) for _ in range(3)), torch.randn(shape)
     # Dense attention gets the mask ready to add, which is its faster form.
     bias = torch.where(pattern.mask(shape[2], heads=shape[1], causal=causal), 0.0, -torch.inf)[None]
     contenders: list[Callable[[], Any]] = [
-        functools.partial(F.scaled_dot_product_attention, *qkv, bias),
-        functools.partial(nn.sparse_attention, *qkv, pattern, causal=causal),
+        functools.partial(F.scaled_dot_product_attention, q, k, v, bias),
+        functools.partial(nn.sparse_attention, q, k, v, pattern, causal=causal),
     ]
 
     def run(attend: Callable[[], Any]) -> tuple[Any, torch.Tensor]:
         forward, out = meters.timed(attend, grad.device)
-        backward, grads = meters.timed(lambda: torch.autograd.grad(out, qkv, grad), grad.device)
+        backward, grads = meters.timed(lambda: torch.autograd.grad(out, (q, k, v), grad), grad.device)
         return (out, *grads), torch.tensor([forward, forward + backward])
 
     torch.testing.assert_close(*(run(attend)[0] for attend in contenders), rtol=1e-3, atol=1e-4)

@@ -24,10 +24,10 @@ def _flops(scores: float, dim: int) -> tuple[float, float]:
     return 4 * scores * dim, 10 * scores * dim
 
 
-def _torch_flash(*qkv: Tensor, **options: Any) -> Tensor:
+def _torch_flash(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """What a compiled step runs. Left to itself, torch may prefer cuDNN."""
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        return F.scaled_dot_product_attention(*qkv, **options)
+        return F.scaled_dot_product_attention(q, k, v, **options)
 
 
 def dense(bench: Bench) -> Iterator[Case]:
@@ -54,7 +54,7 @@ def _masked(bench: Bench, name: str, ours: Any, seen: Tensor) -> Case:
         name,
         lambda: _qkv(bench, 1, heads, heads, seen.shape[-1], dim),
         ours,
-        lambda *qkv: F.scaled_dot_product_attention(*qkv, seen),
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, seen),
         trained=3,
         flops=_flops(heads * int(seen.sum()), dim),
     )

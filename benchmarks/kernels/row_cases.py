@@ -1,5 +1,6 @@
 """The kernels that work a row or an element at a time, at the sizes of an 8B model's step."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -161,13 +162,13 @@ def optimizers(bench: Bench) -> Iterator[Case]:
         return [leaves(), leaves(), leaves(), [x.abs() + 0.1 for x in leaves()], torch.tensor(9.0, device=bench.device)]
 
     shared: Json = {"traffic": 7 * size, "compared": lambda _, args: args, "tolerance": 1e-4}
-    ours = lambda *args: ck.adamw_step(*args, _RATE, **options)  # noqa: E731
+    ours = functools.partial(ck.adamw_step, learning_rate=_RATE, **options)
     yield Case("adamw", state, ours, _plain_step, peers={"fused": _fused_step}, vendor="fused", **shared)
     yield Case(
         "lamb",
         state,
-        lambda *args: ck.lamb_step(*args, _RATE, **options),
-        lambda *args: _plain_step(*args, trusted=True),
+        functools.partial(ck.lamb_step, learning_rate=_RATE, **options),
+        functools.partial(_plain_step, trusted=True),
         **shared,
     )
     yield Case(

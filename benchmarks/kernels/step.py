@@ -33,7 +33,8 @@ def _liger_loss(params: Any, batch: Any, config: llama.Config) -> Tensor:
     cos, sin = angles.cos(), angles.sin()
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*ops.liger_rope(q, k, cos, sin), v, is_causal=True, enable_gqa=True)
+        q, k = ops.liger_rope(q, k, cos, sin)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     for layer in params["layers"]:
         y = ops.liger_rms_norm(x, layer["attention_norm"]["weight"], config.eps)
@@ -69,7 +70,9 @@ def _on_torch(loss: Any, bench: Bench, params: Any, batch: Any) -> Step:
         with torch.autocast(bench.device.type, bench.dtype):
             value = loss(params, batch)
         scaler.scale(value).backward()
-        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
         return value.detach()
 
     return run
@@ -134,6 +137,8 @@ def measure(bench: Bench) -> Json:
             "right": gap < 1e-2,
             "both": {"seconds": seconds, "flops_per_second": flops / seconds},
         }
+    if not kernels and "failure" not in rows["ours"]:
+        rows["ours"] |= {"failure": "no Triton kernel ran", "right": False}
     return {"kernels": sorted(kernels), "vendor": None, "contenders": rows}
 
 

@@ -34,8 +34,8 @@ class _Bucket(NamedTuple):
 def _problems(grid: numpy.ndarray, block: int) -> Iterator[list[int]]:
     """Runs of rows that see nearly the same keys. A CPU multiplies a matrix of few rows at a fraction of its speed."""
     rows, union, useful = list[int](), numpy.zeros(len(grid), bool), 0
-    for row in grid.any(1).nonzero()[0].tolist():
-        own, before, after = (numpy.count_nonzero(x) for x in (grid[row], union, union | grid[row]))
+    for row in numpy.flatnonzero(grid.any(1)).tolist():
+        own, before, after = (int(numpy.count_nonzero(x)) for x in (grid[row], union, union | grid[row]))
         apart = before * (len(rows) * block + _GATHERING) + own * (block + _GATHERING)
         height = (len(rows) + 1) * block
         worth = after * (height + _GATHERING) < 0.9 * apart and after * (len(rows) + 1) <= _MOST_WORK * (useful + own)
