@@ -10,6 +10,7 @@ from colofunc.core.layout import Sizes, Varying
 from colofunc.graph.attention import ATTENTION_BACKWARD
 from colofunc.graph.cost import flops
 from colofunc.graph.ir import Graph, Node, Value, name_of
+from colofunc.graph.sparse_attention import SPARSE_ATTENTION_BACKWARD
 from colofunc.partition.route import move_of
 from colofunc.planner.blueprint import Blueprint
 
@@ -88,7 +89,7 @@ class Anatomy:
 
     def repeated_share(self, node: Node) -> float:
         """How much of a node's FLOPs the model would not need if memory were free."""
-        if node.op is ATTENTION_BACKWARD:  # one of its five matmuls gives the scores again
+        if node.op in (ATTENTION_BACKWARD, SPARSE_ATTENTION_BACKWARD):  # one of its five matmuls gives the scores again
             return 1 / 5
         if node.op is LINEAR_LOSS and phase_of(node) == "backward" and node.origin.step in self._scored:
             return 2 * node.args[0].numel * node.args[1].shape[1] / flops(node)  # the logits, likewise
