@@ -61,7 +61,7 @@ def make_conditional(nodes: Sequence[Node], condition: Value) -> dict[Value, Val
     fallen: dict[Value, Value | None] = {}
     for node in nodes:
         if node.op is ADAMW:
-            settings = Settings(*node.args[4:])
+            settings: Any = Settings(*node.args[4:])
             node.args = (*node.args[:4], *settings._replace(conditions=(*settings.conditions, condition)))
             node.inputs.append(condition)
             fallen.update(zip(node.outputs, (None, *node.args[2:4])))

@@ -85,7 +85,7 @@ def fuses(row: str, *results: Term, piece_of: Term | None = None, **options: Any
             given = {name: match[name] for name in names} | {"wanted": tuple(x is not None for x in match.results)}
             casts = _widen(editor, match, given, options.get("like", ()))
             args = (None, *(given[name] for name in names))
-            local = functools.partial(_local, piece_of and (1 + names.index("piece"), match[piece_of]))
+            local = functools.partial(_local, (1 + names.index("piece"), match[piece_of]) if piece_of else None)
             return [*casts, Node(primitive, args, {}, tuple(match.results), match.makers[0].origin, None, local)]
 
         register(Fusion(row, results, nodes, **options))

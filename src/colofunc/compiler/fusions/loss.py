@@ -59,8 +59,10 @@ def fuse_linear_loss(editor: Editor, pick: Node) -> bool:
         return False
     later = editor.downstream(pick.outputs[0])
     once = found is None or all(_can_wait(editor, each, pick) for each in later)
-    shape = editor.local(pick.args[0])
-    if not editor.least(logits)[1] or not (chunks := table.loss_chunks(editor.device, *shape, logits.dtype, once)):
+    height, classes = editor.local(pick.args[0])
+    if not editor.least(logits)[1] or not (
+        chunks := table.loss_chunks(editor.device, height, classes, logits.dtype, once)
+    ):
         return False
 
     x, nodes = head.product.args[0], list[Node]()

@@ -39,7 +39,9 @@ _update = _direction * _ratio * (number("descent") | op("neg", _scalar("rate")))
 
 
 def _is_lamb(match: Match) -> bool:
-    leaves = {(x.dtype, x.layout) for x in (*map(match.__getitem__, ("param", "grad", "mu", "nu")), match.results[0])}
+    leaves = {
+        (x.dtype, x.layout) for x in (match["param"], match["grad"], match["mu"], match["nu"], match.results[0]) if x
+    }
     rests = all(math.isclose(match[f"rest{number}"], 1 - match[f"b{number}"]) for number in (1, 2))
     return all(match.results) and len(leaves) == 1 and rests
 
