@@ -22,6 +22,7 @@ import colofunc as cf
 from colofunc.cli import _parse, main, serve, source
 from colofunc.cli.server import service, web
 from colofunc.inference import sampling
+from colofunc.runtime import stopping
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # by the client, of this whole route
 
@@ -165,21 +166,25 @@ def test_the_command_on_two_ranks_serves_idles_and_stops(folder, monkeypatch):
             os.kill(os.getpid(), signal.SIGTERM)
 
     def impatient(self, should_stop, run=service.Service.run):
-        """The timeout starts now, since a busy host may be slow to start ranks."""
-        os.environ["COLOFUNC_TIMEOUT"] = "3"
-        self._group.set_timeout(cf.runtime.world.timeout())
+        """The timeout is short only until the first request, since a busy host is slow to start ranks and to trace."""
+
+        def allow(seconds):
+            os.environ["COLOFUNC_TIMEOUT"] = seconds
+            self._group.set_timeout(cf.runtime.world.timeout())
+
+        submit, self.engine.submit = self.engine.submit, lambda *item: allow("120") or submit(*item)
+        cf.runtime.world.from_all(None)
+        allow("3")
         run(self, should_stop)
 
     def work(*args, run=serve._run, log=folder / "log"):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-        from colofunc.cli.server.service import Service
-
-        Service.run = impatient
+        service.Service.run = impatient
         run(*args)
 
     monkeypatch.setattr(serve, "_run", work)
     monkeypatch.setenv("COLOFUNC_API_KEY", "sesame")
-    with ThreadPoolExecutor() as pool:
+    with stopping.handling({signal.SIGTERM: lambda *_: None}), ThreadPoolExecutor() as pool:  # should it come late
         found = pool.submit(once_up, port := free_port(), talk, "sesame")
         assert main(["serve", "--model", str(folder), "--mesh", "tp=2", "--port", str(port), "--name", "m"]) == 0
     assert found.result() == (greedy("To be", 16), greedy("To be", 16), 401)
@@ -198,10 +203,8 @@ def test_a_rank_that_fails_ends_the_server_and_its_clients_hear(folder):
     model, mesh = source.from_flags(arguments)
 
     def work():
-        from colofunc.cli.server.service import Service
-
         if cf.rank():  # it goes on hearing of the first request
-            Service._turn = lambda self, stop: self._from_rank_0(None) is None
+            service.Service._turn = lambda self, stop: self._from_rank_0(None) is None
         try:
             serve._run(model, mesh, arguments, None, 0)
         except RuntimeError:
