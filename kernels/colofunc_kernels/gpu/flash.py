@@ -84,7 +84,8 @@ class _Call(NamedTuple):
         if mask is not None:
             mask = mask.expand(batch, heads, queries, keys)
             mask, stages = mask.mT if by_keys else mask, 2  # its tiles are prefetched too
-            warps = 8 if by_keys and own * widest >= 8192 else warps  # or its offsets push the sums out of registers
+            # Its 64-bit offsets would otherwise push the sums out of registers.
+            step, warps = min(step, 32), 8 if by_keys and own * widest >= 8192 else warps
         launch(
             kernel,
             (batch * sides.shape[1] * -(-sides.shape[2] // own),),
