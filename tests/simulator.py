@@ -297,6 +297,8 @@ def simulate(sizes, work, *args, transport=transports.Transport, alike=False):
     job, results = _Job(mesh.size, one_stream=transport is transports.Transport), [None] * mesh.size
     sent = pickled(functools.partial(work, mesh, *args))
     threads = [threading.Thread(target=job.run, args=(rank, sent, results), daemon=True) for rank in range(mesh.size)]
+    with compat.FakeTensorMode():  # a CUDA build with no GPU keeps a pointer into the thread that first enters one
+        pass
     with _installed(job, transport, alike):
         for thread in threads:
             thread.start()
