@@ -46,7 +46,9 @@ class Ledger:
         for each in self.program.instructions:  # what later passes add, such as a copy, goes with what it reads
             results = registers(each.results)
             ends = registers(self.dry.waits[results[0]].results) if isinstance(each.call, Start) else results
-            run = self._first_run(ends) or self._first_run(registers(each.args))
+            if (run := self._first_run(ends)) is None and (run := self._first_run(registers(each.args))):
+                before = self.runs[-1] if self.runs else None  # what it reads may be from another action
+                run = run._replace(action=before.action) if before else run
             self.runs.append(run)
             self._runs.update((register, run) for register in results if run and register not in self._runs)
 
