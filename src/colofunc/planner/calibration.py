@@ -58,7 +58,7 @@ def _products(xs: list[Tensor]) -> Tensor:
 
 
 def _attention(xs: list[Tensor]) -> Tensor:
-    return (F.scaled_dot_product_attention(*xs[:3], is_causal=True) * xs[3]).sum()
+    return (F.scaled_dot_product_attention(xs[0], xs[1], xs[2], is_causal=True) * xs[3]).sum()
 
 
 def _probes(device: torch.device, dtypes: Sequence[torch.dtype]) -> dict[Any, tuple[Any, Any]]:
@@ -129,7 +129,8 @@ class _Job:
             def given(cost: float, name: Any = name, found: Device = found) -> Device:
                 if isinstance(name, torch.dtype):
                     return dataclasses.replace(found, flops={**found.flops, str(name): 1 / cost})
-                return dataclasses.replace(found, **{name: cost if name == "overhead" else 1 / cost})
+                change: dict[str, Any] = {name: cost if name == "overhead" else 1 / cost}
+                return dataclasses.replace(found, **change)
 
             known, unit = (sum(ledger.seconds(cluster(each, gpus=1).hosts[0])) for each in (found, given(1.0)))
             found = given(max(seconds[name] - known, _LEAST_SHARE * seconds[name]) / (unit - known))
