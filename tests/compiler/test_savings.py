@@ -168,3 +168,11 @@ def test_a_step_never_waits_for_the_host_or_leaves_the_device():
         assert any(isinstance(each.call, Start) for each in program.instructions)
         with _OnlyOnTheDevice():
             assert len(list(run_on_meta(program))) == len(program.instructions)
+
+
+def test_remat_makes_no_second_copy_of_the_narrow_weights_that_microbatches_share():
+    def peak(block):
+        loss = cf.precision(functools.partial(gpt_loss, block=block), compute=torch.bfloat16)
+        return peak_bytes(*gradient_programs({}, cf.accumulate(loss, microbatches=4), *model(layers=3)))
+
+    assert peak(cf.remat(gpt_block)) <= peak(gpt_block)

@@ -13,7 +13,7 @@ from colofunc.compiler.budget import spans_of
 from colofunc.compiler.chain import Sizes
 from colofunc.compiler.planning import Planned
 from colofunc.compiler.saved import keep_small
-from colofunc.graph import microbatch
+from colofunc.graph import microbatch, ops
 from colofunc.graph.ir import Graph, Node, Scope, Value, viewed
 from colofunc.partition.route import move_of
 
@@ -33,6 +33,7 @@ def recompute(graph: Graph, planned: Planned) -> Graph:
                 levels += [{} for _ in range(number + 1 - len(levels))]
                 levels[number].update((node, span[0]) for span in level for node in span)
         kept = {node for scope, nodes in members.items() for node in _kept(scope, nodes)}
+        kept |= _lasting(graph, planned)
         sources: dict[Node, Node] = {}
         for spans_here in reversed(levels):
             graph = _recomputed(graph, spans_here, kept, sources)
@@ -48,6 +49,15 @@ def _kept(scope: Scope, nodes: list[Node]) -> Iterable[Node]:
         if move_of(node) in ("all_reduce", "reduce_scatter") and viewed(node.inputs[0]).node in kept:
             kept.add(node)
     return kept
+
+
+def _lasting(graph: Graph, planned: Planned) -> set[Node]:
+    """Casts of weights, which serve every microbatch. One that was made again would be a second copy all the while."""
+    if not planned.problem.space.time:
+        return set()
+    inputs = dict(zip(planned.problem.graph.inputs, graph.inputs))
+    params = {inputs[value] for value in planned.params}
+    return {node for node in graph.nodes if node.op is ops.CAST and viewed(node.inputs[0]) in params}
 
 
 def _repeatable(node: Node) -> bool:
