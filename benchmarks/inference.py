@@ -36,7 +36,7 @@ def ours(engine: cf.inference.Engine, requests: Requests) -> list[list[int]]:
 
 @torch.inference_mode()
 def theirs(model: Any, requests: Requests, size: int) -> list[list[int]]:
-    order, made = sorted(range(len(requests)), key=lambda index: requests[index][1]), {}
+    order, made = sorted(range(len(requests)), key=lambda index: requests[index][1]), dict[int, list[int]]()
     for batch in (order[first : first + size] for first in range(0, len(order), size)):
         prompts, counts = zip(*(requests[index] for index in batch))
         longest = max(map(len, prompts))

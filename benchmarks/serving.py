@@ -16,6 +16,7 @@ from typing import Any
 import httpx
 
 WORDS = ["to", "be", "or", "not", "that", "is", "the", "question"]
+WRONG: list[dict[str, Any]] = [{"temperature": -1}, {"prompt": [10**9]}, {"max_tokens": 10**6}, {"unknown": 1}]
 KINDS = ("whole", "streamed", "megatron", "colossalai", "bad", "oversized", "left early", "left a stream")
 
 
@@ -30,7 +31,7 @@ def ask(client: httpx.Client, seed: int) -> str:
         case "colossalai":
             reply = client.post("/generation", json=fields | {"top_k": 40})
         case "bad":
-            wrong = rng.choice([{"temperature": -1}, {"prompt": [10**9]}, {"max_tokens": 10**6}, {"unknown": 1}])
+            wrong = rng.choice(WRONG)
             reply = client.post("/v1/completions", json=fields | wrong)
         case "oversized":
             reply = client.post("/v1/completions", content=(b" " * 2**16 for _ in range(33)))

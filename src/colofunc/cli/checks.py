@@ -16,6 +16,7 @@ from torch import Tensor
 
 import colofunc as cf
 from colofunc import P
+from colofunc.core import tree
 from colofunc.models import llama
 
 # A backend picks its algorithm by the size of a message, so a rank sends both a few numbers and megabytes.
@@ -135,10 +136,9 @@ def transforms(device: torch.device, ranks: int) -> Iterator[Check]:
     yield check("precision, fp16", cf.precision(compute=torch.float16, loss_scale=256.0), tolerance=_ROUNDED)
     yield check("precision, fp8", cf.precision(compute=torch.float8_e4m3fn), tolerance=_COARSE)
     yield check("compress, bf16", cf.compress(dtype=torch.bfloat16), tolerance=_ROUNDED)
-    stages = 2 if ranks % 2 == 0 else 1
-    axes = {"pp": stages, "tp": 2 if ranks % 4 == 0 else 1}
+    stages, halves = (2 if ranks % count == 0 else 1 for count in (2, 4))
     stack = (tensor, cf.remat(policy="attention"), cf.pipeline(microbatches=2), cf.zero(stage=3))
-    yield check("all four together", *stack, model=dataclasses.replace(small, layers=stages), **axes)
+    yield check("all four together", *stack, model=dataclasses.replace(small, layers=stages), pp=stages, tp=halves)
 
 
 def _training(mesh: cf.Mesh, config: llama.Config, stack: Sequence[Any], length: int, frozen: str | None) -> float:
@@ -146,7 +146,7 @@ def _training(mesh: cf.Mesh, config: llama.Config, stack: Sequence[Any], length:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         # Small first weights would give some gradients that rounding hides.
-        first = optree.tree_map(lambda x: x * 6 if x.dim() > 1 else x, llama.init(config))
+        first = tree.map_tensors(lambda x: x * 6 if x.dim() > 1 else x, llama.init(config))
         text = torch.randint(config.vocabulary, (_STEPS, 2 * mesh.size, length + 1))
     batches = [{"tokens": rows[:, :-1], "targets": rows[:, 1:]} for rows in text]
 
@@ -158,7 +158,7 @@ def _training(mesh: cf.Mesh, config: llama.Config, stack: Sequence[Any], length:
         losses.append(metrics["loss"])
     trained = cf.unshard(state.params)
 
-    params, expected = optree.tree_map(lambda x: x.double().requires_grad_(), first), []
+    params, expected = tree.map_tensors(lambda x: x.double().requires_grad_(), first), []
     if frozen:
         params[frozen].requires_grad_(False)
     optimizer = torch.optim.AdamW(optree.tree_leaves(params), _RATE, eps=_EPSILON, weight_decay=0)

@@ -56,7 +56,8 @@ class Source:
         if isinstance(prompt, str):
             start = self.start if start is None else start
             prompt = [*start, *(engine.check(prompt, max_tokens=0)[0] if prompt or not start else ())]
-        tokens, settings = engine.check(prompt, **{"max_tokens": None, "stop_tokens": self.ends or None} | asked)
+        defaults: dict[str, Any] = {"max_tokens": None, "stop_tokens": self.ends or None}
+        tokens, settings = engine.check(prompt, **defaults | asked)
         if asked.get("max_tokens") is None:
             settings = dataclasses.replace(settings, max_tokens=min(usual, settings.max_tokens or 0))
         return tokens, settings
@@ -77,7 +78,7 @@ def from_flags(arguments: argparse.Namespace) -> tuple[Source, cf.Mesh]:
     checkpoint = _checkpoint_in(Path(name))
     found = _of_run(checkpoint, given) if checkpoint else _of_huggingface(name, given or cf.data.Tokenizer(name))
     try:
-        ends = sorted({*found.ends, found.tokenizer.end} & {*range(found.config.vocabulary)})
+        ends = sorted(x for x in {*found.ends, *_tokens(found.tokenizer.end)} if 0 <= x < found.config.vocabulary)
     except cf.Error as error:
         raise cf.Error(f"--tokenizer: {error}") from error
     if (most := getattr(found.config, "length", None)) and (arguments.max_length or 0) > most:
@@ -112,7 +113,7 @@ def _of_run(checkpoint: Path, given: cf.data.Tokenizer | None) -> Source:
         tokenizer, model = given or cf.data.Tokenizer(**run["tokenizer"]), run["model"]
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in run["config"].items()}
         if model in ("gpt", "llama"):
-            length = values.get("length") or max(run["length"], _LEAST_LENGTH)
+            length = run["config"].get("length") or max(run["length"], _LEAST_LENGTH)
             return Source(getattr(cf.models, model).Config(**values), params, tokenizer, length)
     except (LookupError, TypeError, AttributeError) as error:
         raise cf.Error(
@@ -161,7 +162,7 @@ def _converted(module: Any, stored: dict[str, Any], tokenizer: cf.data.Tokenizer
 
 def _lazy_view(stored: Lazy, view: Tensor) -> Lazy:
     """What `view` is of its parameter, of the stored weight. Reading a piece of it reads only that piece."""
-    order = sorted(range(view.dim()), key=lambda dim: -view.stride(dim))  # its dim for each of the stored ones
+    order = sorted(range(view.dim()), key=lambda dim: -view.stride()[dim])  # its dim for each of the stored ones
     corner = torch.unravel_index(torch.tensor(view.storage_offset()), stored.shape)
     parts = [
         Factor(whole // view.shape[dim], int(first) // view.shape[dim], 1)

@@ -159,7 +159,7 @@ def application(served: Served, key: bytes | None, most_bytes: int) -> FastAPI:
         ("PUT", "/api", route(megatron.Api)),
         ("POST", "/generation", route(colossalai.Generation)),
     ):
-        app.add_api_route(path, answer, methods=[method], dependencies=[Depends(check_key)], response_model=None)  # type: ignore[arg-type]
+        app.add_api_route(path, answer, methods=[method], dependencies=[Depends(check_key)], response_model=None)
     return app
 
 
