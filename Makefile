@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench manual
 
 demo: .venv/.core
 	$(BIN)/colofunc train --mesh dp=2 --steps 300
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+manual: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m manual
 
 bench: .venv/.core
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import OrderedDict, deque
 from pathlib import Path
 
@@ -11,13 +10,13 @@ import pytest
 import safetensors.torch
 import torch
 import xxhash
+from manual.pages import PAGES
 from simulator import simulate
 
 import colofunc as cf
 from colofunc import P
 
 FROZEN = Path(__file__).parent / "version-1"
-PAGE = Path(__file__).parents[2] / "docs" / "checkpoints.md"
 SPECS = {"*/fused": P("dp", cf.parts(3, "tp")), "*/uneven": P(("dp", "tp")), "*/long": P("tp")}
 
 
@@ -55,10 +54,7 @@ def folder(request, tmp_path):
 
 
 def test_the_reader_on_the_docs_page_needs_only_safetensors(folder):
-    exec(
-        next(code for code in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S) if "def read" in code),
-        page := {},
-    )
+    page = PAGES["checkpoints.md"].run("def read")
     for name, x in tree()["state"].params.items():
         assert torch.equal(page["read"](folder, f"{'state/' * (folder == FROZEN)}params/{name}"), x)
 

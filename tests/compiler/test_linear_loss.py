@@ -1,9 +1,6 @@
 """A linear layer and its cross-entropy become one op, which never holds all the logits."""
 
 import functools
-import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +20,6 @@ from harness import (
     torch_value_and_grad,
     train,
 )
-from peak import Peak
 from simulator import simulate
 
 import colofunc as cf
@@ -201,11 +197,3 @@ def test_a_real_size_holds_few_logits_and_takes_three_matmuls(monkeypatch, sizes
     monkeypatch.setattr(table, "loss_chunks", lambda *_: 0)
     assert peak_bytes(fused) < peak_bytes(apart := program()) / 6
     assert flops(fused) == flops(apart) > 0
-
-
-def test_the_example_in_the_docs_never_holds_its_logits():
-    page, names = Path(__file__).parents[2] / "docs" / "kernels.md", {}
-    with Peak() as peak:
-        exec(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)[0], names)
-    assert float(names["value"]) == pytest.approx(math.log(8192), rel=1e-3)
-    assert peak.bytes < 2048 * 8192 * 4 / 3

@@ -4,8 +4,6 @@ import dataclasses
 import itertools
 import math
 import random
-import re
-from pathlib import Path
 from unittest import mock
 
 import optree
@@ -258,12 +256,3 @@ def test_mistakes(engine):
     ]:
         with pytest.raises(cf.Error, match=message):
             call()
-
-
-def test_the_pages_examples_run():
-    page = (Path(__file__).parents[2] / "docs" / "inference.md").read_text("utf-8")
-    printed = []
-    names = {"print": lambda *items, **_: printed.append(items)}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
-    assert printed and is_empty(names["engine"])

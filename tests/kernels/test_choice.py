@@ -1,11 +1,9 @@
 import importlib
 import pickle
 import pkgutil
-import re
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import colofunc_kernels as kernels
 import pytest
@@ -79,14 +77,3 @@ x = torch.ones(2, 3, requires_grad=True)
 colofunc_kernels.linear_cross_entropy(colofunc_kernels.rms_norm(x), x, torch.tensor([0, 1])).backward()
 """
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", source], check=True)
-
-
-def test_the_pages_example_trains(launched):
-    page, names = Path(__file__).parents[2] / "docs" / "kernel-library.md", {}
-    exec(
-        re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)[0].replace(
-            "torch.cuda.is_available()", "False"
-        ),
-        names,
-    )
-    assert names["losses"][-1] < names["losses"][0] and "_adam" in launched

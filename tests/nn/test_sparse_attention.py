@@ -1,6 +1,4 @@
 import functools
-import re
-from pathlib import Path
 
 import optree
 import pytest
@@ -162,10 +160,3 @@ def test_placed_tensors():
 def test_bad_arguments(call, message):
     with pytest.raises(cf.Error, match=message):
         call()
-
-
-def test_the_examples_of_the_page():
-    page, names = (Path(__file__).parents[2] / "docs" / "attention.md").read_text("utf-8"), {}
-    for source in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(source, names)
-    assert names["y"].shape == names["x"].shape

@@ -1,4 +1,3 @@
-import functools
 import json
 import re
 from html.parser import HTMLParser
@@ -273,13 +272,3 @@ def test_mistakes_are_named(options, message):
 def test_a_function_that_no_runner_runs_is_refused():
     with pytest.raises(cf.Error, match=r"cf\.jit\(fn"):
         cf.explain(cf.zero(chain), *chain_arguments())
-
-
-def test_the_examples_of_the_page_run(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "explain.md").read_text("utf-8")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(llama := cf.models.llama, "Config", functools.partial(llama.Config, layers=2))
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(block, names)
-    assert "Peak memory" in capsys.readouterr().out and (tmp_path / "plan.html").exists()

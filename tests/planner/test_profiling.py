@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -270,11 +269,3 @@ def test_a_trace_that_cannot_be_written_fails_on_all_ranks_and_keeps_the_report(
         return found.steps
 
     assert simulate({"dp": 2}, work) == [1, 1]
-
-
-def test_the_pages_example_runs(tmp_path, monkeypatch):
-    page, printed = (Path(__file__).parents[2] / "docs" / "profiling.md").read_text("utf-8"), []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cf, "launch", lambda main, ranks: simulate({"pp": ranks}, lambda _: main(), alike=True))
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {"print": printed.append})
-    assert str(printed[0]).startswith("5 steps on 2 ranks") and (tmp_path / "trace.json").exists()

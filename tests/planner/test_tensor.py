@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -264,10 +262,3 @@ def test_globs_give_each_path_its_own_spec_whatever_its_name():
     specs |= {"": COLUMNS, "x[1]/3/weight": ROWS}
     globs = as_globs(specs)
     assert [globs.get(glob, P()) for glob in tree.first_matches("", globs, list(specs))] == list(specs.values())
-
-
-def test_the_pages_example_prints_what_it_says(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "layout-search.md").read_text("utf-8")
-    code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
-    exec(code, {})
-    assert capsys.readouterr().out == shown

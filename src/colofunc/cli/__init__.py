@@ -17,12 +17,16 @@ class _Parser(argparse.ArgumentParser):
         raise cf.Error(f"{message}. See `{self.prog} --help`.")
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="colofunc", description="Functional transforms for distributed training on PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in (start, plan, calibrate, generate, serve, data, checkpoint, doctor):
         command.add_parser(commands)
-    found, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    found, unknown = _parser().parse_known_args(argv)
     if unknown:
         flags = map(options.flag, options.FIELDS) if found.command == "train" else ()
         hint = options.suggestion(unknown[0].partition("=")[0], flags)
