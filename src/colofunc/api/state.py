@@ -29,6 +29,7 @@ class TrainState(NamedTuple):
     seed: Any
 
     def replace(self, **changes: Any) -> "TrainState":
+        """A state with those fields changed."""
         return self._replace(**changes)
 
 

@@ -70,6 +70,7 @@ class TrainStep:
         return compiled([*call.tensors, seed, -1])
 
     def __call__(self, state: TrainState, batch: Tree, *rest: Any) -> tuple[TrainState, dict[str, Any]]:
+        """One update: the next state, and the metrics."""
         state, metrics = self._run(self._steps, self._step_job, state, batch, *rest)
         self._clock.tick(state.opt_state)
         return state, metrics

@@ -118,6 +118,7 @@ class IndexedDataset(torch.utils.data.Dataset[torch.Tensor]):
         return sizes[size]
 
     def __len__(self) -> int:
+        """The number of sequences."""
         return len(self.lengths)
 
     def __getitem__(self, index: Any) -> Any:

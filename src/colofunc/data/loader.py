@@ -87,11 +87,13 @@ class Loader:
         return self._position | {"order": self._order.signature(self._position["batches"])}
 
     def __iter__(self) -> "Loader":
+        """Itself: a loader is for one use."""
         if self._ended:
             raise Error("This Loader has given all its epochs. Make a new one for each pass, or ask for more epochs.")
         return self
 
     def __next__(self) -> Tree:
+        """The next batch."""
         if self._ahead is None:
             draws = self._order.draws(self._position["batches"], self._position["samples"])
             self._ahead = _read(self._reader, draws, self._prefetch, self._workers)

@@ -84,6 +84,7 @@ class Tokenizer:
         return next((self.special[each] for each in (*spellings, *usual) if each in self.special), None)
 
     def encode(self, text: str) -> Array:
+        """The tokens of a text, with no special token added."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[Array]:

@@ -102,6 +102,7 @@ class Explanation:
         return _plain(self)
 
     def to_json(self) -> str:
+        """`to_dict()`, as text."""
         return json.dumps(self.to_dict())
 
     def to_html(self) -> str:

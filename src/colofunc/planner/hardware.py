@@ -168,6 +168,7 @@ class Cluster:
         return f"Cluster({' + '.join(f'{count} x {host.count} {host.device.name}' for host, count in self._runs())})"
 
     def to_json(self) -> str:
+        """The text of a cluster's file."""
         hosts = [{"repeat": count, **dataclasses.asdict(host)} for host, count in self._runs()]
         return json.dumps({"version": _VERSION, "hosts": hosts}, indent=2)
 
@@ -192,10 +193,12 @@ class Cluster:
         return Cluster(tuple(hosts))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_json()` to a file."""
         write_text(path, self.to_json() + "\n")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Cluster":
+        """The cluster that a file describes."""
         try:
             with open(path, "rb") as file:
                 text = file.read(_MOST_FILE_BYTES + 1)

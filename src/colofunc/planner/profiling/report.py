@@ -45,6 +45,7 @@ class Report:
     tensors: list[Tensors]  # and the largest of them
 
     def to_json(self) -> str:
+        """The whole report, as text."""
         found = {each.name: getattr(self, each.name) for each in dataclasses.fields(Report)}
         found["times"] = {name: spread._asdict() for name, spread in self.times.items()}
         found["tensors"] = [x._asdict() | {"dtype": str(x.dtype).removeprefix("torch.")} for x in self.tensors]
