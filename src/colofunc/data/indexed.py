@@ -122,6 +122,7 @@ class IndexedDataset(torch.utils.data.Dataset[torch.Tensor]):
         return len(self.lengths)
 
     def __getitem__(self, index: Any) -> Any:
+        """A sequence as an int64 tensor, or for a slice a dataset of those sequences."""
         if isinstance(index, slice):
             return self._part(range(len(self))[index])
         if not -len(self) <= operator.index(index) < len(self):
