@@ -268,7 +268,12 @@ def halve_all(tensors: list[torch.Tensor]) -> None:
     hook=hooked,
     distribution=lambda x, y: torch.distributions.Normal(x, y.exp()).log_prob(y),
     bilinear=lambda x, y: F.bilinear(x[:, :3], x[:, 4:], y.view(4, 3, 2), y[:, 0]),
-    copies_of_views=lambda x, y: (torch.narrow_copy(x, 1, 2, 3), torch.permute_copy(x, (1, 0)), *torch.unbind_copy(y)),
+    copies_of_views=lambda x, y: (
+        torch.slice_copy(x, 1, 2, 5),
+        torch.narrow_copy(x.detach(), 1, 2, 3),
+        torch.permute_copy(x, (1, 0)),
+        *torch.unbind_copy(y),
+    ),
     custom_op=lambda x, y: cube(x.new_empty(6, 4).copy_(x.T)),
     op_that_needs_contiguous_input=lambda x, y: F.pdist(x.new_empty(6, 4).copy_(x.T)),
     custom_op_that_writes=lambda x, y: bump(y.detach()[0], x.detach()[1:]),
