@@ -1,9 +1,11 @@
 """`auto`: the mesh and the transforms, chosen by the planner."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -88,10 +90,22 @@ def auto(
         world.bind(Mesh("cpu", dp=-1))
     found: list[Prediction] = []
     known = known or _cluster_at_hand(mesh or Mesh(dp=-1), shared)
-    with together(shared):
+    with together(shared), _uncollected():
         if rank() == 0 or not shared:
             found = _best(Subject(fn, (params, batch, *rest), optimizer, has_aux, known), limit, mesh)
     return Auto(fn, world.from_all(found)[0] if shared else found)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """The collector would walk the graphs again and again as they grow, which takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _limit(memory: Any) -> int | None:

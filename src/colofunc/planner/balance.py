@@ -20,24 +20,34 @@ def balance(
     With `loads`, the sum of `loads[stage]` over a stage's layers is at most `room[stage]`.
     """
     count = len(table)
-    times = {rank: numpy.append(0, layer_times(table, grid, rank, rows).sum(0).cumsum()) for rank in set(placement)}
+    # reach[stage][i] is where a stage that starts at layer i must end at the latest.
+    reach, furthest = numpy.full((len(placement), count + 1), count), 0
+    for stage in range(len(placement)) if loads is not None else ():
+        totals = numpy.append(0, loads[stage].cumsum())
+        reach[stage] = numpy.searchsorted(totals, totals + room[stage], "right") - 1
+        furthest = reach[stage, : furthest + 1].max()
+    if len(placement) > count or (loads is not None and furthest < count):
+        return None
+
+    times = {}
+    for first, alike in grid.kinds.items():
+        times |= dict.fromkeys(alike, numpy.append(0, layer_times(table, grid, first, rows).sum(0).cumsum()))
     unit = max(min(each[-1] for each in times.values()) / len(placement), 1e-12)
-    crossing = rows * numpy.concatenate([[0], table["output"][:-1], [0]])
+    crossing, ends = rows * numpy.concatenate([[0], table["output"][:-1], [0]]), numpy.arange(count + 1)
     empty = numpy.tri(count + 1, dtype=bool)
 
-    best, choices = numpy.where(numpy.arange(count + 1), numpy.inf, 0), []
+    best, choices, known = numpy.where(ends, numpy.inf, 0), [], dict[Any, Any]()
     for stage, rank in enumerate(placement):
         before, after = (grid.between(rank, placement[min(max(stage + x, 0), len(placement) - 1)]) for x in (-1, 1))
-        spans = (times[rank] + after.beta * crossing)[None] - (times[rank] - before.beta * crossing)[:, None]
-        # A slow rank's term counts for less, so that equal times stay the best.
-        prices = (spans / unit) ** _POWER * unit / max(times[rank][-1], 1e-12)
-        barred = empty
+        if (key := (id(own := times[rank]), before, after)) not in known:
+            spans = (own + after.beta * crossing)[None] - (own - before.beta * crossing)[:, None]
+            # A slow rank's term counts for less, so that equal times stay the best.
+            known[key] = numpy.where(empty, numpy.inf, (spans / unit) ** _POWER * unit / max(own[-1], 1e-12))
+        prices = best[:, None] + known[key]
         if loads is not None:
-            totals = numpy.append(0, loads[stage].cumsum())
-            barred = empty | (totals[None] - totals[:, None] > room[stage])
-        prices = numpy.where(barred, numpy.inf, best[:, None] + prices)
-        best = prices.min(0)
+            prices[ends > reach[stage][:, None]] = numpy.inf
         choices.append(prices.argmin(0))
+        best = prices[choices[-1], ends]
     if best[-1] == numpy.inf:
         return None
     starts = [count]

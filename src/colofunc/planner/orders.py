@@ -52,6 +52,6 @@ class Order:
         return numpy.array(clock.free)
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def order_of(name: str, ranks: int, microbatches: int, chunks: int | None) -> Order:
     return Order(resolve(name, ranks, microbatches, chunks))
