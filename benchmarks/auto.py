@@ -18,8 +18,7 @@ import torch.nn.functional as F
 import colofunc as cf
 from benchmarks import meters
 from colofunc.models import gpt, llama
-from colofunc.planner import Cluster, Plan
-from colofunc.planner.calibration import calibrate
+from colofunc.planner import Cluster, Plan, calibrate
 from colofunc.planner.forecast import Forecast
 from colofunc.runtime.world import from_all
 
