@@ -126,7 +126,7 @@ def _measure(names: list[str], turns: int) -> None:
     cluster = calibrate()
     for name in names:
         torch.manual_seed(0)
-        model, runs, limit = MODELS[name](), {}, None
+        model, runs, limit = MODELS[name](), dict[Plan, Callable[[], None]](), None
         for _ in range(2):
             options = {"params": model.params, "batch": model.batch, "optimizer": _OPTIMIZER, "cluster": cluster}
             plans = _candidates(model)

@@ -15,7 +15,7 @@ from colofunc.planner import DEVICES, LINKS, Cluster, Prediction
 from colofunc.planner.prediction import size
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
-_OF_CLUSTER = {"device": "h100", "hosts": 1, "gpus": 8, "within": None, "between": None}
+_OF_CLUSTER: dict[str, Any] = {"device": "h100", "hosts": 1, "gpus": 8, "within": None, "between": None}
 _MOST_DEVICES, _MOST_ROWS, _LONGEST = 1 << 16, 1 << 24, 1 << 22
 _COLUMNS = ("mesh", "ZeRO", "microbatches", "schedule", "remat", "step s", "tokens/s/rank", "memory", "from")
 

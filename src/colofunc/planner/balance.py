@@ -29,7 +29,7 @@ def balance(
     if len(placement) > count or (loads is not None and furthest < count):
         return None
 
-    times = {}
+    times: dict[int, Any] = {}
     for first, alike in grid.kinds.items():
         times |= dict.fromkeys(alike, numpy.append(0, layer_times(table, grid, first, rows).sum(0).cumsum()))
     unit = max(min(each[-1] for each in times.values()) / len(placement), 1e-12)

@@ -268,4 +268,4 @@ class Estimate:
         actions = self._actions(budget)
         work = self._by_rank(actions.forward + actions.input_grad + actions.weight_grad)
         skipped = self.plan.microbatches - orders.shortened(*self._shape[:2], self.plan.microbatches)
-        return self._finish(self._order.ends(Costs(*map(list, actions))) + skipped * work.max(), actions)
+        return self._finish(self._order.ends(Costs(*list[Any](map(list, actions)))) + skipped * work.max(), actions)

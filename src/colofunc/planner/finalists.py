@@ -100,7 +100,7 @@ class Finalists:
     def smallest(self) -> list[Prediction]:
         """For when no estimate fits: the smallest plans may yet. If they do not, it raises the error that says why."""
         self._left = max(self._left, _ALLOWANCE // 2)
-        fitting, built = [], []
+        fitting, built = list[Prediction](), list[Prediction]()
         for guess in (guesses := [*itertools.islice(self._search.smallest(), _COMPILED)]):
             try:
                 if self._affords(guess.plan):

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from colofunc.core.errors import Error, check_count
 from colofunc.core.stores import amount
@@ -40,11 +41,11 @@ def size(count: float) -> str:
     return amount(int(count)).rpartition("(")[2].rstrip(")")
 
 
-def prediction_of(estimate: Estimate, table: Table, budget: int | None, limits: object = 0) -> Prediction:
+def prediction_of(estimate: Estimate, table: Table, budget: int | None, limits: Any = 0) -> Prediction:
     """The fullest rank is the one with the least room under its limit."""
     cuts = [table.names[start] for start in estimate.starts[1:]]
     memory = estimate.memory(budget)
-    fullest = (sum(memory.values()) - limits).argmax()
+    fullest = (sum(memory.values(), -limits)).argmax()
     by_kind = {kind: int(sizes[fullest]) for kind, sizes in memory.items()}
     plan = dataclasses.replace(estimate.plan, cuts=cuts, remat=budget)
     return Prediction(plan, estimate.time(budget), sum(by_kind.values()), by_kind)

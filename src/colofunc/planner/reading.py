@@ -109,7 +109,7 @@ class _Reading:
                 own += [size if move_of(node) == "all_reduce" else size / 2] if size else []
         return found
 
-    def times(self, part: list[Node], devices: Sequence[Device]) -> dict[Device, dict[str, float]]:
+    def times(self, part: list[Node], devices: Sequence[Device]) -> dict[Device, dict[str, Any]]:
         """Work is a line in the rows, and is known at two points: half of them, and all."""
         sums: dict[Device, dict[str, float]] = {device: defaultdict(float) for device in devices}
         for node in part:
