@@ -174,6 +174,29 @@ def test_logits_that_are_returned_stay_whole(chunked):
     assert not chunked
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_rows_of_zeros_among_the_logits(chunked, bias):
+    def head(p, x, y):
+        logits = F.linear(x.flatten(0, 1), p["head"], p["bias"] if bias else None)
+        late = logits.new_zeros(logits.shape)
+        late[1:] = logits[:-1]
+        return F.cross_entropy(late, y.flatten())
+
+    loss, args = functools.partial(headed, head), (head_params(), gpt_batch())
+    assert_close(cf.jit(loss)(*args), loss(*args))
+
+
+def test_each_gather_of_a_split_vocabulary_travels_during_a_matmul(chunked):
+    loss = cf.shard(functools.partial(headed, ONCE["frozen body"]), params={"head": P("tp")})
+    program = gradient_programs({"tp": 2}, loss, head_params(), gpt_batch(), ranks=[0])[0]
+    steps = program.instructions
+    starts = [at for at, each in enumerate(steps) if getattr(each.call, "kind", "") == "all_gather"]
+    assert len(starts) == 3
+    for start in starts:
+        wait = next(at for at, each in enumerate(steps) if each.args == (steps[start].results,))
+        assert any("mm" in getattr(each.call, "__name__", "") for each in steps[start:wait])
+
+
 def test_a_target_out_of_range_is_an_error(chunked):
     batch = gpt_batch()
     batch["targets"][0, 0] = CLASSES

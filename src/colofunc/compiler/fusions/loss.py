@@ -109,7 +109,8 @@ def _head(pick: Node) -> _Head | None:
     wide = (top.dtype == torch.float64) == (pick.outputs[0].dtype == torch.float64)
     exact = top.dtype.is_floating_point and wide and _no_narrower([*early, *late], top.dtype)
     whole = not any(isinstance(placement, Partial) for _, placement in top.layout.items)
-    if not exact or not whole or (bias and bias.numel != top.shape[1]):
+    padded = any(step.node.op is ops.WRITE_SLICE for step in (*early, *late))  # with rows that the layer did not make
+    if not exact or not whole or padded or (bias and bias.numel != top.shape[1]):
         return None
     return _Head(pick, product, bias, early, log_probs, dim, late)
 
