@@ -214,6 +214,16 @@ def test_fp8_has_the_same_bits():
     assert fused.kernels == {"quantize_fp8": 6}
 
 
+def test_a_division_of_the_users_own_is_still_checked():
+    def update(grads, state, params):
+        return inner.update([x / x.abs().sum() for x in grads], state, params)
+
+    inner = cf.optim.apply_if_finite(cf.optim.lamb(0.1))
+    with Fused():
+        step = cf.train_step(lambda params, x: params[0] @ x, cf.optim.GradientTransformation(inner.init, update))
+        assert train(step, [torch.ones(3)], [torch.zeros(3)])[1][0].tolist() == [1, 1, 1]
+
+
 def _rate(step):
     return 0.1 / (1 + step)
 

@@ -93,6 +93,8 @@ def unscale_in_step(editor: Editor, step: Node) -> None:
         return
     while scale.node and move_of(scale.node) == "keep":  # so that all leaves name one scale, and share a bucket
         scale = scale.node.inputs[0]
+    if others and scale.node:  # no loss scale, which is state. It may be 0 or NaN, and the check must see what follows.
+        return
     for node in filter(None, others):
         editor.replace([node], [Node(node.op, (scaled,), {}, node.result, node.origin)])
     args = ((*state, scaled), *settings._replace(loss_scale=scale))
