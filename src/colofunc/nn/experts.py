@@ -63,10 +63,12 @@ def moe(
     chosen = chosen.flatten(1)
     queues = (chosen[..., None] == torch.arange(experts, device=x.device)).cumsum(1)
     places = queues.gather(2, chosen[..., None])[..., 0] - 1
-    kept, slots = places < capacity, chosen * capacity + places.clamp(max=capacity - 1)
-    # An empty slot takes token 0, and nothing reads its result. A dropped choice reads a full slot, with weight 0.
-    askers = torch.arange(tokens * top_k, device=x.device) // top_k * kept
-    sources = slots.new_zeros(groups, experts * capacity).scatter_add(1, slots, askers)
+    kept, slots = places < capacity, chosen * capacity + places % capacity
+    # An empty slot takes some token, and nothing reads its result. A dropped choice reads a full slot, with weight 0.
+    # Both are spread out, since a GPU adds the gradients of one row's readers one after another.
+    spare = torch.arange(experts * capacity, device=x.device) % tokens
+    askers = torch.arange(tokens * top_k, device=x.device) // top_k
+    sources = spare + slots.new_zeros(groups, len(spare)).scatter_add(1, slots, (askers - slots % tokens) * kept)
 
     inputs = _rows(x, sources).unflatten(1, (experts, capacity))
     if expert_axis is None:
