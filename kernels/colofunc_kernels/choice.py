@@ -135,7 +135,7 @@ class Kernel:
             all(x.device == device and is_plain(x) for x in tensors)
             and all(dtype in _TOLERANCES for dtype in dtypes)
             and (self._takes is None or self._takes(*args, **options))
-            and self.works(device, dtypes[0])
+            and self.works(device, min(dtypes, key=lambda dtype: dtype.itemsize))  # statistics are wide in any call
         )
 
     def works(self, device: torch.device, dtype: torch.dtype) -> bool:

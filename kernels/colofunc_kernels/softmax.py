@@ -8,14 +8,16 @@ from colofunc_kernels.common import check_broadcasts, check_floats, describe, di
 
 
 @kernel("softmax", lambda run, make: run(make(2, 5, 130), make(2, 1, 130) > 0, 0.5, True), filled)
-def masked_softmax_forward(x: Tensor, mask: Tensor | None = None, scale: float = 1.0, causal: bool = False) -> Tensor:
-    """In the dtype of `x`. A row that is wholly masked gives zeros."""
+def masked_softmax_forward(
+    x: Tensor, mask: Tensor | None = None, scale: float = 1.0, causal: bool = False, *, safe: bool = True
+) -> Tensor:
+    """In the dtype of `x`. A row that is wholly masked gives zeros if `safe`, and else NaN, as torch's softmax does."""
     scores = wide(x) * scale
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     if causal:
         scores = scores.masked_fill(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1), -torch.inf)
-    blind = scores.isneginf().all(-1, keepdim=True)
+    blind = scores.isneginf().all(-1, keepdim=True) & safe
     return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).to(x.dtype)
 
 

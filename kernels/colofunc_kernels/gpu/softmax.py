@@ -28,7 +28,7 @@ def _scores(X, Mask, mask_rows, mask_stride, columns, live, ends, width, scale):
 
 @triton.jit
 def _softmax(
-    X, x_stride, Mask, mask0, mask1, mask2, mask_stride, Out, count, heads, length, width, scale,
+    X, x_stride, Mask, mask0, mask1, mask2, mask_stride, Out, count, heads, length, width, scale, blind,
     CAUSAL: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, first = own_rows(ROWS), tl.arange(0, BLOCK)[None, :]
@@ -44,7 +44,7 @@ def _softmax(
         for start in range(BLOCK, width, BLOCK):
             more = _scores(X, Mask, mask_rows, mask_stride, start + first, live, ends, width, scale)
             top, total = merged(top, total, more)
-    shift, factor = tl.where(top == float("-inf"), 0.0, top), tl.where(total == 0, 0.0, 1 / total)
+    shift, factor = tl.where(top == float("-inf"), 0.0, top), tl.where(total == 0, blind, 1 / total)
     tl.store(Out + first, tl.exp(x - shift) * factor, live & (first < width))
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
@@ -74,13 +74,16 @@ def _softmax_gradient(
     tl.store(Out, y * (grad - along) * scale, live & (first < width))
 
 
-def masked_softmax_forward(x: Tensor, mask: Any = None, scale: float = 1.0, causal: bool = False) -> Tensor:
+def masked_softmax_forward(
+    x: Tensor, mask: Any = None, scale: float = 1.0, causal: bool = False, *, safe: bool = True
+) -> Tensor:
     count, width, out, tile = x.shape[:-1].numel(), x.shape[-1], x.new_empty(x.shape), tiling(x.shape[-1], _BLOCK)
     if mask is not None:
         mask = by_head((mask.view(torch.uint8) if mask.dtype == torch.bool else mask).expand(x.shape), x.shape[:-1])
     inputs = *with_stride(x), mask, *((0, 0, 0, 0) if mask is None else mask.stride())
     sizes, grid = (count, *(1, 1, *x.shape)[-3:]), (triton.cdiv(count, tile["ROWS"]),)
-    launch(_softmax, grid, *inputs, out, *sizes, float(scale), CAUSAL=bool(causal), WIDE=width > _BLOCK, **tile)
+    numbers = float(scale), 0.0 if safe else torch.nan
+    launch(_softmax, grid, *inputs, out, *sizes, *numbers, CAUSAL=bool(causal), WIDE=width > _BLOCK, **tile)
     return out
 
 

@@ -81,7 +81,7 @@ _masked = (_scores + _mask) | op("masked_fill", _scores, _hidden, -math.inf) | _
 
 
 def _of_products(match: Match) -> bool:
-    """Then only the mask can hide a whole row."""
+    """Of a sum's two terms, the scores are the one that a matmul made."""
     return bool((node := viewed(match["x"]).node) and flops(node))
 
 
@@ -92,10 +92,7 @@ def safe_masked_softmax(x: Tensor, mask: Any, hidden: Any, factor: Any, divisor:
 
 @fuses("masked_softmax", op("_softmax", _masked, ANY, ANY, when=on_last), like=("x",), when=_of_products)
 def masked_softmax(x: Tensor, mask: Any, hidden: Any, factor: Any, divisor: Any) -> Any:
-    """A row that is wholly hidden is NaN in torch's softmax, and zero in the kernel's."""
-    y = safe_masked_softmax(x, mask, hidden, factor, divisor)
-    hidden = hidden if mask is None else mask.isneginf()
-    return y if hidden is None else y.masked_fill_(hidden.all(-1, keepdim=True), math.nan)
+    return softmax.masked_softmax_forward(x, mask if hidden is None else ~hidden, _scale(factor, divisor), safe=False)
 
 
 @fuses("masked_softmax", _scaled(op("_softmax_backward_data", tensor("grad"), _x, ANY, ANY, when=on_last)), like=("x",))
