@@ -30,6 +30,8 @@ _WARN_BYTES = 1 << 26  # of params that every rank had to make whole
 def _truncated_normal(x: Tensor, *args: float, generator: torch.Generator | None = None) -> Tensor:
     if active() is None:
         return compat.truncated_normal(x, *args, generator)
+    for _ in range(compat.truncated_normal_writes() - 1):  # `hollow` compares this count with that on meta
+        torch.autograd.graph.increment_version(x)
     with torch.no_grad():
         if generator is None:
             return x.copy_(random.truncated_normal(x, *args))

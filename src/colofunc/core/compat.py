@@ -240,6 +240,13 @@ def around_custom_functions(around: Callable[..., Any]) -> Patch:
 truncated_normal: Any = torch.nn.init._no_grad_trunc_normal_
 
 
+@functools.cache
+def truncated_normal_writes() -> int:
+    """How often it writes to a meta tensor: five times in torch 2.11, and never in 2.13."""
+    with outside_trace(), torch._C.DisableTorchFunction():
+        return truncated_normal(torch.empty(1, device="meta"), 0, 1, -2, 2)._version
+
+
 def in_place_of_truncated_normal(fill: Callable[..., Any]) -> Patch:
     return Patch(torch.nn.init, "_no_grad_trunc_normal_", fill)
 

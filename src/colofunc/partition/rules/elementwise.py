@@ -12,7 +12,7 @@ from colofunc.partition.rule import Call, Piece, Rule, broadcast, dims_of, rule_
     colofunc::cast colofunc::dense colofunc::full_like colofunc::place colofunc::constrain colofunc::deal
     colofunc::ppermute colofunc::adamw colofunc::fold colofunc::keep
     masked_fill floor_divide rsub hardswish hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward
-    leaky_relu_backward softplus_backward mish_backward hardshrink_backward softshrink_backward complex polar
+    leaky_relu leaky_relu_backward softplus_backward mish_backward hardshrink_backward softshrink_backward complex polar
     __lshift__ __rshift__ _prelu_kernel _prelu_kernel_backward
     _standard_gamma_grad _dirichlet_grad
 """)
