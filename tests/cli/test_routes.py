@@ -4,12 +4,14 @@ import itertools
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
 import served
 from served import END, LENGTH, greedy, scores_of, text_of, tokens_after
 
+from colofunc.cli.server import openai as route
 from colofunc.inference import sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # by the client, of this whole route
@@ -251,10 +253,18 @@ def test_extreme_values_are_served(client):
 
 
 def test_a_reply_lists_only_so_much(complete, monkeypatch):
-    monkeypatch.setattr("colofunc.cli.server.openai._MOST_LISTED", 36)
+    monkeypatch.setattr(route, "_MOST_LISTED", 36)
     assert complete(echo=True, n=2, logprobs=2, max_tokens=1.0).usage.completion_tokens == 2
     with pytest.raises(openai.BadRequestError, match="logprobs: this asks for 42"):
         complete(echo=True, n=2, logprobs=2, max_tokens=2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_is_listed_once_for_all_its_choices(complete, stream):
+    with mock.patch.object(route, "_named", side_effect=route._named) as named:
+        reply = complete(echo=True, n=3, logprobs=2, max_tokens=1, stream=stream)
+        choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    assert [x.logprobs.tokens[:-1] for x in choices] == [[*PROMPT]] * 3 and named.call_count == 4 + 3
 
 
 def test_a_large_body_gets_413(client):

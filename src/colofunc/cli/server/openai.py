@@ -1,6 +1,8 @@
 """OpenAI's `POST /v1/completions`."""
 
 import asyncio
+import copy
+import itertools
 import statistics
 import time
 import uuid
@@ -16,6 +18,7 @@ from colofunc.inference.text import Text
 
 _MOST_BIASES = 1024
 _MOST_LISTED = 2**20  # log-probabilities in a reply. With `echo` and `n`, little work could ask for gigabytes.
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class StreamOptions(Fields):
@@ -89,22 +92,25 @@ class Completions(Body):
     def reply(self, served: Served, order: Order) -> Any:
         choices: list[Any] = []
         for prompt, request in zip(self.prompts, order.requests):
-            found = request.completions
+            if order.abandoned:  # nothing else ends this thread, and it has no place in the queue any more
+                return None
+            first, found = _Choice(self, served, prompt, request), request.completions
             if len(found) > self.n:
                 found = sorted(found, key=lambda each: -statistics.fmean(each.logprobs or [0]))[: self.n]
             for completion in found:
-                choices.append(_Choice(self, served, len(choices), prompt, request).add(completion))
+                choices.append(first.fork(len(choices)).add(completion))
         return _heading(served) | {"choices": choices, "usage": _usage(order.requests)}
 
     async def events(self, served: Served, order: Order) -> AsyncIterator[Any]:
         counted = self.stream_options and self.stream_options.include_usage
-        heading, choices = _heading(served) | ({"usage": None} if counted else {}), dict[int, _Choice]()
+        heading, choices = _heading(served) | ({"usage": None} if counted else {}), dict[int, list[_Choice]]()
         async for update in order.updates():
             number = update.request.id - order.requests[0].id
-            if (index := number * self.n + update.index) not in choices:
-                choices[index] = _Choice(self, served, index, self.prompts[number], update.request)
-            add = choices[index].add  # which takes a while if it lists a prompt
-            choice = add(update) if self.logprobs is None else await asyncio.to_thread(add, update)
+            if number not in choices:
+                first = await asyncio.to_thread(_Choice, self, served, self.prompts[number], update.request)
+                choices[number] = [first.fork(number * self.n + index) for index in range(self.n)]
+            add = choices[number][update.index].add  # which takes a while if it lists a whole beam
+            choice = await asyncio.to_thread(add, update) if self.beam_width else add(update)
             if choice["text"] or choice["logprobs"] or update.finish_reason:
                 yield heading | {"choices": [choice]}
         if counted:
@@ -123,43 +129,47 @@ def _usage(requests: Sequence[Request]) -> dict[str, int]:
 
 
 class _Choice:
-    """Writes one choice, whole or in parts. With `echo`, the first part begins with the prompt."""
+    """Writes one choice, whole or in parts. With `echo`, the first part begins with the prompt.
 
-    def __init__(self, body: Completions, served: Served, index: int, prompt: Any, request: Request) -> None:
-        self._engine, self._index, self._request = served.service.engine, index, request
-        self._echo, self._lists = body.echo, body.logprobs is not None
-        self._skipped = len(served.model.start) if isinstance(prompt, str) else 0  # the client did not send these
-        tokens = request.prompt[self._skipped :]
-        self._prompt = prompt if isinstance(prompt, str) else served.model.tokenizer.decode(tokens)
-        self._before, self._offset = ([], 0) if body.echo else (tokens, len(self._prompt))
-        self._text = Text(self._engine.tokenizer, self._before)
+    Listing a prompt takes a while, so a request's choices are all `fork`s of one.
+    """
+
+    def __init__(self, body: Completions, served: Served, prompt: Any, request: Request) -> None:
+        skipped = len(served.model.start) if isinstance(prompt, str) else 0  # the client did not send these
+        tokenizer, tokens = served.model.tokenizer, request.prompt[skipped:]
+        text = prompt if isinstance(prompt, str) else tokenizer.decode(tokens)
+        self._index, self._lists = 0, body.logprobs is not None
+        self._text, self._offset = Text(tokenizer, () if body.echo else tokens), 0 if body.echo else len(text)
+        listed = self._listed(tokens, request.prompt_logprobs[skipped:], request.prompt_top_logprobs[skipped:])
+        self._echo = text if body.echo else "", listed
+
+    def fork(self, index: int) -> "_Choice":
+        made = copy.copy(self)
+        made._index, made._text = index, copy.copy(self._text)
+        return made
 
     def add(self, new: Completion | Update) -> dict[str, Any]:
-        text, rows = new.text, _rows(new.tokens, new.logprobs, new.top_logprobs)
-        if self._echo:
-            request, self._echo, text = self._request, False, self._prompt + text
-            rows = _rows(request.prompt, request.prompt_logprobs, request.prompt_top_logprobs)[self._skipped :] + rows
-        lists = self._listed(rows) if self._lists else None
-        return {"index": self._index, "text": text, "logprobs": lists, "finish_reason": new.finish_reason}
+        (text, rows), self._echo, lists = self._echo, ("", []), None
+        if self._lists:
+            rows = rows + self._listed(new.tokens, new.logprobs, new.top_logprobs)
+            lists = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
+        return {"index": self._index, "text": text + new.text, "logprobs": lists, "finish_reason": new.finish_reason}
 
-    def _listed(self, rows: list[Any]) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, top in rows:
-            own = self._text.add(token)
-            named = None if logprob is None else self._named((top or {}) | {token: logprob}, token, own)
-            for column, value in zip(found.values(), (own, finite(logprob), named, self._offset)):
-                column.append(value)
-            self._before, self._offset = [*self._before[-3:], token], self._offset + len(own)
-        return found
-
-    def _named(self, top: dict[int, float], chosen: int, own: str) -> dict[str, float | None]:
-        """Several tokens may spell the same, as the halves of characters do. Then all but one go by their ids."""
-        found: dict[str, float | None] = {}
-        for token, logprob in top.items():
-            name = own if token == chosen else self._engine.segments([token], after=self._before)[0]
-            found[f"token_id:{token}" if name in found or (name == own and token != chosen) else name] = finite(logprob)
-        return found
+    def _listed(self, tokens: Sequence[int], logprobs: Sequence[Any], tops: Sequence[Any]) -> list[Any]:
+        """A row of `_COLUMNS` for each of the `logprobs`."""
+        rows = []
+        for token, logprob, top in zip(tokens, logprobs, tops or itertools.repeat(None)):
+            before, own = copy.copy(self._text), self._text.add(token)
+            named = None if logprob is None else _named((top or {}) | {token: logprob}, before, token, own)
+            rows.append((own, finite(logprob), named, self._offset))
+            self._offset += len(own)
+        return rows
 
 
-def _rows(tokens: Sequence[int], logprobs: Sequence[Any], tops: Sequence[Any]) -> list[Any]:
-    return list(zip(tokens, logprobs, tops or [None] * len(tokens)))
+def _named(top: dict[int, float], before: Text, chosen: int, own: str) -> dict[str, float | None]:
+    """Several tokens may spell the same, as the halves of characters do. Then all but one go by their ids."""
+    found: dict[str, float | None] = {}
+    for token, logprob in top.items():
+        name = own if token == chosen else (text := copy.copy(before)).add(token) or text.end()
+        found[f"token_id:{token}" if name in found or (name == own and token != chosen) else name] = finite(logprob)
+    return found
