@@ -239,6 +239,11 @@ def test_a_bad_request_is_refused_by_name(engine, name):
             engine.submit(**{"prompt": [1], "max_tokens": 1, name: value})
 
 
+def test_a_cache_that_does_not_fit_names_the_remedy():
+    with pytest.raises(cf.Error, match=r"no room for a cache .* Give fewer blocks"):
+        Engine(GPT, params_of(GPT), blocks=2**20, block_size=2**24).generate([[1]], max_tokens=1)
+
+
 def test_mistakes(engine):
     params = params_of(GPT)
     for call, message in [

@@ -27,6 +27,7 @@ from colofunc.inference.decoders import Decoder, Params
 from colofunc.inference.parts import Part, cache_rank, on_rank, parts_of, weights_by_part
 from colofunc.inference.scheduler import Batch, Row
 from colofunc.inference.weights import axes_of, wrap
+from colofunc.runtime.agreement import together
 
 
 def padded(count: int, most: int) -> int:
@@ -112,11 +113,22 @@ class Pipeline:
         """Makes each layer's cache, on the ranks that run its attention."""
         split, shape = Layout.of(self._by_lane.splits() | self._axes.heads.splits()), self._cache_shape
         local, caches = split.local_shape(shape, self._sizes, self._at), []
-        for home in self._homes:
-            layout = on_rank(split, home, self._axes, self._mesh)
-            piece = torch.empty(local, dtype=self._dtype, device=self._device) if layout.holds(self._at) else None
-            caches.append(wrap(piece, shape, self._dtype, layout, self._mesh, self._device))
+        with together(self._mesh.size > 1):  # only some stages may lack the memory
+            for home in self._homes:
+                layout = on_rank(split, home, self._axes, self._mesh)
+                piece = self._empty(local) if layout.holds(self._at) else None
+                caches.append(wrap(piece, shape, self._dtype, layout, self._mesh, self._device))
         self.caches = caches
+
+    def _empty(self, shape: tuple[int, ...]) -> Tensor:
+        try:
+            return torch.empty(shape, dtype=self._dtype, device=self._device)
+        except RuntimeError as error:  # on a CPU it is no OutOfMemoryError
+            size = (blocks := self._cache_shape[2]) * self._size * self.token_bytes / 2**30
+            raise Error(
+                f"Engine: {self._device} has no room for a cache of {blocks} blocks, which takes {size:.1f} GiB. "
+                "Give fewer blocks, or a smaller max_length."
+            ) from error
 
     def swap(self, params: Params) -> None:
         """For params that lie as the old ones did."""
