@@ -1,3 +1,4 @@
+import contextlib
 import os
 import socket
 import time
@@ -19,6 +20,12 @@ def environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def no_limit_in_this_process(monkeypatch):
+    """On a slow host it would end pytest. Launched ranks keep theirs."""
+    monkeypatch.setattr(doctor, "_limited", lambda *_: contextlib.nullcontext())
 
 
 def verdicts(text):

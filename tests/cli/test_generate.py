@@ -71,24 +71,8 @@ def test_local_ranks(folder, tmp_path, monkeypatch):
             stream(*args)
 
     monkeypatch.setattr(cf.cli.generate, "_stream", work)
-    assert (
-        main(
-            [
-                "generate",
-                "--model",
-                str(folder),
-                "--prompt",
-                "To be",
-                "--mesh",
-                "pp=2",
-                "--top-k",
-                "1",
-                "--max-tokens",
-                "8",
-            ]
-        )
-        == 0
-    )
+    words = "--mesh pp=2 --top-k 1 --max-tokens 8"
+    assert main(["generate", "--model", str(folder), "--prompt", "To be", *words.split()]) == 0
     assert (tmp_path / "printed").read_text() == shown(greedy("To be", 8))
 
 

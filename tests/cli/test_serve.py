@@ -73,14 +73,20 @@ def test_a_full_queue_gives_429(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_never_reads_stalls_nobody_and_is_dropped(server, stream, monkeypatch):
-    monkeypatch.setattr(web, "CLIENT_SECONDS", 1)
+    fields = LONG | {"max_tokens": 30, "n": 12, "logprobs": 20, "stream": stream}
     before = server.client.health()["generated"]
-    with server.client.unread(**LONG | {"max_tokens": 30}, n=12, logprobs=20, stream=stream):
+    with server.client.unread(**fields):
         until(lambda: server.client.health()["generated"] == before + 360)
         found = server.client.health()
         assert (found["queued"], found["free_blocks"]) == (12, 24)
         reply = server.client.post("/generation", json={"prompt": "b", "max_tokens": 2, "top_k": 1})
         assert reply.json()["text"] == "b" + greedy("b", 2)
+    until(server.client.is_empty)
+    server.gate.clear()
+    with server.client.unread(**fields):
+        until(lambda: server.client.health()["queued"])
+        monkeypatch.setattr(web, "CLIENT_SECONDS", 0.1)  # only now, so that a slow host fails nothing above
+        server.gate.set()
         until(server.client.is_empty)
 
 
@@ -153,6 +159,24 @@ def once_up(port, talk, key=None):
         return talk(client)
 
 
+@contextlib.contextmanager
+def signalling(number):
+    """Gives a function that sends this process the signal. Too early or too late for a server, it does nothing."""
+    lock, allowed = threading.Lock(), True
+
+    def send():
+        with lock:
+            if allowed:
+                signal.pthread_kill(threading.main_thread().ident, number)
+
+    with stopping.handling({number: lambda *_: None}):
+        try:
+            yield send
+        finally:
+            with lock:
+                allowed = False
+
+
 def test_the_command_on_two_ranks_serves_idles_and_stops(folder, monkeypatch):
     def talk(client):
         try:
@@ -163,7 +187,7 @@ def test_the_command_on_two_ranks_serves_idles_and_stops(folder, monkeypatch):
             until(client.is_empty)
             return *found, client.get("/v1/models", headers={"Authorization": ""}).status_code
         finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+            terminate()
 
     def impatient(self, should_stop, run=service.Service.run):
         """The timeout is short only until the first request, since a busy host is slow to start ranks and to trace."""
@@ -184,7 +208,7 @@ def test_the_command_on_two_ranks_serves_idles_and_stops(folder, monkeypatch):
 
     monkeypatch.setattr(serve, "_run", work)
     monkeypatch.setenv("COLOFUNC_API_KEY", "sesame")
-    with stopping.handling({signal.SIGTERM: lambda *_: None}), ThreadPoolExecutor() as pool:  # should it come late
+    with signalling(signal.SIGTERM) as terminate, ThreadPoolExecutor() as pool:
         found = pool.submit(once_up, port := free_port(), talk, "sesame")
         assert main(["serve", "--model", str(folder), "--mesh", "tp=2", "--port", str(port), "--name", "m"]) == 0
     assert found.result() == (greedy("To be", 16), greedy("To be", 16), 401)
@@ -218,12 +242,8 @@ def test_a_rank_that_fails_ends_the_server_and_its_clients_hear(folder):
 
 
 def test_ctrl_c_stops_one_process(folder, capsys):
-    def talk(client):
-        client.is_empty()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    with ThreadPoolExecutor() as pool:
-        pool.submit(once_up, port := free_port(), talk)
+    with signalling(signal.SIGINT) as interrupt, ThreadPoolExecutor() as pool:
+        pool.submit(once_up, port := free_port(), lambda _: interrupt())
         assert main(["serve", "--model", str(folder), "--port", str(port)]) == 0
     assert capsys.readouterr().out == f"Serving {folder} at http://127.0.0.1:{port}\nStopped.\n"
 
