@@ -155,7 +155,7 @@ def _measure(names: list[str], turns: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.auto", description=__doc__.partition(":")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(MODELS)} (default: all)")
-    parser.add_argument("--turns", type=int, default=11, help="of the finalists (default: 11)")
+    parser.add_argument("--turns", type=int, default=21, help="of the finalists (default: 21)")
     options = parser.parse_args()
     if not set(options.models) <= set(MODELS) or options.turns < 1:
         parser.error(f"the models are {', '.join(MODELS)}, and --turns is at least 1")

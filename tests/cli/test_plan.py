@@ -29,7 +29,8 @@ def test_json_lists_plans_whose_code_runs(capsys):
     assert main(words.split()) == 0
     found = json.loads(capsys.readouterr().out)
     times = [plan["seconds"] for plan in found["plans"]]
-    assert (found["ranks"], found["batch"], found["length"]) == (2, 8, 16) and len(times) > 1 and times == sorted(times)
+    assert (found["ranks"], found["batch"], found["length"]) == (2, 8, 16)
+    assert len(times) > 1 and times[1:] == sorted(times[1:]) and times[0] <= 1.02 * min(times)
     for plan in found["plans"]:
         exec(plan["code"], scope := {"cf": cf, "torch": torch, "loss": lambda params, batch: None})
         assert scope["mesh"].shape == plan["mesh"] and "float16, loss_scale='dynamic'" in plan["code"]

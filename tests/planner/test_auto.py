@@ -9,7 +9,8 @@ from harness import assert_close, mlp_batch, mlp_loss, mlp_params, normal, peak_
 from simulator import simulate
 
 import colofunc as cf
-from colofunc.planner import DEVICES, Cluster, Link, Plan, cluster, finalists
+from colofunc.planner import DEVICES, Cluster, Link, Plan, Prediction, cluster, finalists
+from colofunc.planner.finalists import _in_order
 
 ADAMW, CPUS = cf.optim.adamw(1e-2), cluster("cpu", gpus=2)
 
@@ -174,3 +175,14 @@ def _stacked(weights, x):
 def test_mistakes_are_named(fn, options, message):
     with pytest.raises(cf.Error, match=message):
         cf.auto(fn, **{"params": mlp_params(), "batch": mlp_batch()} | options)
+
+
+def test_a_tie_goes_to_the_plan_whose_ranks_wait_least():
+    def order(*times):
+        plans = [Plan(dp=2, zero=3), Plan(tp=2), Plan(dp=2)]
+        found = [Prediction(plan, time, 0, {}, compiled=True) for plan, time in zip(plans, times)]
+        return [plans.index(each.plan) for each in _in_order(found)]
+
+    assert order(1.0, 1.005, 1.01) == [2, 0, 1]
+    assert order(1.0, 1.01, 1.1) == [0, 1, 2]
+    assert order(1.1, 1.0, 1.2) == [1, 0, 2]

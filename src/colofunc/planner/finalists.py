@@ -18,6 +18,7 @@ _COMPILED = 6  # of them at most,
 _CLOSE = 1.2  # whose estimates are within this factor of the best
 _ALLOWANCE = 60_000  # for all builds, in nodes: about half a minute. A clock would make the choice vary between runs.
 _PASSES = 4  # a build goes through the graph's nodes about this often, and once more for each microbatch
+_TIE = 1.02  # times within this factor are more than the model can tell apart
 _REPAIRS = 3  # budgets that are tried for one plan
 _ROOM = 0.1  # of a budget: if this much more would fit, it is worth another build
 
@@ -28,6 +29,20 @@ _REMEDIES = {
 }
 
 
+def _in_order(found: list[Prediction]) -> list[Prediction]:
+    """The choice, and then the others by time. A tie goes to the plan that least often makes ranks wait for others.
+
+    Each such wait also costs whatever the slowest rank has lost since the last, which the model does not have.
+    """
+
+    def waits(each: Prediction) -> tuple[int, ...]:
+        return not each.compiled, each.plan.tp, each.plan.zero == 3, each.plan.pp, each.plan.zero
+
+    found = sorted(found, key=lambda each: each.time)
+    choice = min((each for each in found if each.time <= _TIE * found[0].time), key=waits, default=None)
+    return sorted(found, key=lambda each: each is not choice)
+
+
 class Finalists:
     def __init__(self, search: Search) -> None:
         self._search, self._subject, self._left = search, search.subject, _ALLOWANCE
@@ -35,7 +50,7 @@ class Finalists:
         self._refusal: Error | None = None
 
     def among(self, meshes: Sequence[Plan]) -> list[Prediction]:
-        """The best plan of each kind that fits, fastest first. That one has been compiled, if any has."""
+        """The best plan of each kind that fits, the choice first. That one has been compiled, if any has."""
         plans: dict[Plan, Prediction] = {}
         compiled, best, scale = 0, 0.0, 1.0
         for guess in self._search.ranked(meshes):
@@ -54,7 +69,7 @@ class Finalists:
                 if not plans:
                     best, scale = guess.time, found.time / guess.time
                 plans[kind], compiled = found, compiled + found.compiled
-        return sorted(plans.values(), key=lambda x: (float(f"{x.time:.9g}"), not x.compiled))
+        return _in_order(list(plans.values()))
 
     def _affords(self, plan: Plan) -> bool:
         return self._subject.nodes * (_PASSES + plan.microbatches) <= self._left
