@@ -66,6 +66,11 @@ def test_a_given_mesh_is_kept(axis):
     assert first == second and f"{axis}=2" in first[0]
 
 
+def test_a_mesh_fills_the_cluster_and_may_be_of_gpus_that_are_absent():
+    assert cf.auto(deep, cluster=CPUS, mesh=cf.Mesh(dp=-1), **shapes(1, 8, 2)).plan.dp == 2
+    assert cf.auto(deep, mesh=cf.Mesh("cuda", dp=2), **shapes(1, 8, 2)).mesh.device.type == "cuda"
+
+
 def test_every_rank_hears_that_nothing_fits():
     def attempt(_):
         with pytest.raises(cf.Error, match="no plan fits in 9 bytes"):
@@ -120,7 +125,7 @@ def test_the_printed_code_gives_the_same_programs():
 
 def _unequal(**changes):
     device = dataclasses.replace(DEVICES["a100"], memory=1 << 34)
-    other = dataclasses.replace(device, name="other", **changes)
+    other = dataclasses.replace(device, **changes)  # calibration gives them one name
     return Cluster(tuple(cluster(each, gpus=1, between=Link(0, 1e-12)).hosts[0] for each in (device, other)))
 
 

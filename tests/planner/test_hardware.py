@@ -7,10 +7,18 @@ import torch
 
 import colofunc as cf
 from colofunc.planner import DEVICES, Cluster, Device, Host, Link, cluster
-from colofunc.planner.network import axis_link, collective_time
+from colofunc.planner.network import groups_along, slowest_link
 
 TOY = Device("toy", {torch.float32: 10, "bfloat16": 100}, bandwidth=5, memory=1000, overhead=1, efficiency=0.5)
 MIXED = Cluster([Host(TOY, 3, Link(1, 2), Link(3, 4)), *cluster("h100", hosts=2).hosts])
+
+
+def collective_time(hosts, kind, group, size):
+    return slowest_link(hosts, kind, [tuple(group)]).time(size)
+
+
+def axis_link(hosts, kind, sizes, axes):
+    return slowest_link(hosts, kind, groups_along(sizes, axes))
 
 
 def test_an_op_takes_its_overhead_its_flops_and_its_bytes():
@@ -33,7 +41,18 @@ def test_the_groups_that_leave_a_host_share_its_link():
     assert axis_link(hosts, "all_gather", {"dp": 2, "tp": 4}, ["dp"]).beta == 4 * 10 / 2
     assert axis_link(hosts, "all_gather", {"dp": 8}, ["dp"]).beta == 10 * 7 / 8
     assert axis_link(hosts, "all_to_all", {"dp": 8}, ["dp"]).beta == 4 * 10 / 2
-    assert collective_time(hosts, "exchange", (3, 4), 1, among=[(1, 2), (3, 4)]) == 10
+    assert slowest_link(hosts, "exchange", [(1, 2), (3, 4)]).beta == 10
+
+
+def test_latency_grows_with_a_rings_ranks_and_with_a_trees_depth():
+    hosts = cluster(TOY, hosts=16, gpus=4, within=Link(100, 0, hop=1), between=Link(1000, 0, hop=10))
+    found = {
+        kind: [collective_time(hosts, kind, range(count), 0) for count in (2, 4, 64)]
+        for kind in ("all_gather", "all_reduce", "all_to_all")
+    }
+    assert found["all_gather"] == [100, 100 + 2, 1000 + 16 * 3 + 14 * 10]
+    assert found["all_reduce"] == [100 + 1, 100 + 5, 1000 + 2 * 3 + 7 * 10]
+    assert found["all_to_all"] == [100, 100, 1000]
 
 
 def test_the_slowest_host_sets_the_pace():

@@ -62,6 +62,23 @@ def test_traffic_hides_behind_computation_only_where_it_may():
     assert time(overlap=False) == pytest.approx(300 + 150) and 300 < time() < 305
 
 
+@pytest.mark.parametrize(("largest", "collectives"), [(0, 64), (1 << 29, 4)])
+def test_each_bucket_pays_the_latency_and_a_large_leaf_is_one(largest, collectives):
+    layers, cluster = chain(2, forward=0, params=1 << 30, largest=largest), hosts(2, between=Link(1, 0))
+    assert predict(Plan(dp=2), layers, cluster=cluster, rows=2, overlap=False).time == pytest.approx(collectives)
+
+
+def test_each_stage_reduces_at_the_speed_of_its_own_hosts():
+    fast, slow = (hosts(1, 2, Link(0, beta), Link(0, 10 * beta)).hosts for beta in (1, 3))
+    layers = [Layer("a", forward=0, params=30), Layer("b", forward=0, params=20)]
+
+    def time(plan, *own):
+        return predict(plan, layers, cluster=Cluster(sum(own, ())), rows=4, overlap=False).time
+
+    assert [time(Plan(pp=2, dp=2), *own) for own in ((fast, slow), (slow, fast))] == pytest.approx([60, 90])
+    assert time(Plan(dp=4), fast, slow) == pytest.approx(50 * 2 * 3 / 4 * 30)
+
+
 def test_a_hosts_devices_share_its_link():
     def time(cluster):
         return predict(Plan(dp=2, tp=2), chain(1, forward=0, params=8), cluster=cluster, rows=2).time
@@ -87,6 +104,8 @@ def test_a_slower_host_gets_fewer_layers():
     scaled = predict(plan, chain(12), cluster=cluster, rows=8)
     assert scaled == predict(plan, {"toy": chain(12), "slow": chain(12, forward=3)}, cluster=cluster, rows=8)
     assert scaled.plan.cuts == ("9",)
+    namesakes = Cluster(hosts(1).hosts + hosts(1, device=dataclasses.replace(slow, name="toy")).hosts)
+    assert scaled == predict(plan, {"toy": chain(12)}, cluster=namesakes, rows=8)
     assert predict(Plan(dp=2), chain(12), cluster=cluster, rows=2).time == pytest.approx(12 * 3 * 3)
 
 

@@ -18,6 +18,7 @@ from colofunc.core.stores import bytes_in
 from colofunc.core.tree import Tree
 from colofunc.optim.base import check_optimizers
 from colofunc.planner import presets
+from colofunc.planner.blueprint import filling
 from colofunc.planner.finalists import Finalists
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.plan import Plan
@@ -84,6 +85,8 @@ def auto(
         raise Error(f"auto(): rest is a tuple of the function's arguments after the batch, not {rest!r:.80}.")
     if mesh is not None and not (isinstance(mesh, Mesh) and {"pp", "dp", "tp"}.issuperset(mesh.shape)):
         raise Error(f"auto(): mesh= takes a Mesh whose axes are among pp, dp and tp, not {mesh!r:.80}.")
+    if mesh is not None and cluster is not None and not presets.is_device(cluster):
+        mesh = filling("auto()", mesh, (cluster := presets.cluster_for("auto()", cluster, 1)).size)
     limit, ranks = _limit(memory), mesh.size if mesh else world_size()
     known = None if cluster is None else presets.cluster_for("auto()", cluster, ranks if mesh else _ranks(cluster))
     if shared := world_size() > 1 and (ranks if mesh or known is None else known.size) == world_size():
@@ -119,7 +122,7 @@ def _limit(memory: Any) -> int | None:
 
 def _ranks(cluster: Any) -> int:
     """A device's name stands for as many as this job has ranks. A description has its own number."""
-    return world_size() if isinstance(cluster, str) and cluster.lower() in presets.DEVICES else 1
+    return world_size() if presets.is_device(cluster) else 1
 
 
 def _cluster_at_hand(mesh: Mesh, shared: bool) -> Cluster:
@@ -127,6 +130,8 @@ def _cluster_at_hand(mesh: Mesh, shared: bool) -> Cluster:
     device = mesh.device
     usual = min(mesh.size, _USUAL) if device.type == "cuda" else mesh.size
     count = int(os.environ.get("LOCAL_WORLD_SIZE", usual)) if shared else usual
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return presets.cluster_for("auto()", "h100", mesh.size)  # as for `explain`
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
         name, memory = presets.preset_of(found.name) or "a100", found.total_memory

@@ -73,8 +73,13 @@ def mesh_of(caller: str, step: Any, args: tuple[Any, ...], given: Mesh | None, d
         raise Error(f"{caller}: mesh= takes a Mesh, such as cf.Mesh(dp=2), not {given!r}.")
     own = _runner(step).mesh
     mesh = given or own or next((x.form.mesh for x in tree.leaves(args) if type(x) is Placed), None) or Mesh()
+    return mesh if devices is None else filling(caller, mesh, devices)
+
+
+def filling(caller: str, mesh: Mesh, devices: int) -> Mesh:
+    """With its size of -1, if it has one, chosen to fill a cluster."""
     sizes = dict(mesh._sizes)
-    if devices is None or -1 not in sizes.values():
+    if -1 not in sizes.values():
         return mesh
     left, remainder = divmod(devices, -math.prod(sizes.values()))
     if remainder:

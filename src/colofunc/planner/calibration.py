@@ -222,5 +222,9 @@ def calibrate(mesh: Mesh | None = None, *, rounds: int = 9) -> Cluster:
     host: Host = cluster(device, gpus=len(job.own)).hosts[0]
     processor = job.measured_device(torch.device("cpu"), [torch.float32]) if gpu else device
     measured: dict[str, Any] = {name: link for name, link in links.items() if link}
+    for name, further in (("within", len(job.own) - 2), ("between", 0)):
+        if gpu and (link := links[name]):  # a hop is too short to measure, so it stays the usual server's
+            hop = min(getattr(host, name).hop, link.alpha / (further + 2))
+            measured[name] = Link(link.alpha - further * hop, link.beta, hop)
     hosts = job.from_all(dataclasses.replace(host, processor=processor, **measured))
     return Cluster(tuple(hosts[ranks[0]] for ranks in job.hosts))

@@ -182,10 +182,20 @@ class Estimate:
 
     # Time
 
-    def _traffic(self, ranks: Any, size: Any, share: float) -> Any:
-        """Of an all-reduce over `dp` in buckets, or with a `share` of a half, of a gather or a reduce-scatter."""
-        alpha, beta = self._grid.dp[:, ranks]
-        return alpha * numpy.ceil(size / self._bucket) + share * beta * size
+    def _traffic(self, ranks: Any, size: Any, whole: bool = False, weights: bool = False) -> Any:
+        """Of a gather or a reduce-scatter over `dp`, or if `whole` an all-reduce. Each bucket is a collective."""
+        alpha, beta = (self._grid.dp if whole else self._grid.pieces)[:, ranks]
+        return alpha * numpy.ceil(size / self._message[weights]) + beta * size
+
+    @functools.cached_property
+    def _message(self) -> tuple[float, float]:
+        """The mean bytes of a bucket of gradients, and of ZeRO-3's weights. No leaf is cut to fit one."""
+        table, trained = self._table, self._trained
+        leaves = (trained / numpy.maximum(table["largest"], self._bucket)).sum()
+        if not leaves:
+            return self._bucket, self._bucket
+        share = table["gathered"].sum() / (trained + table["frozen"]).sum()
+        return (mean := trained.sum() / leaves), max(mean * share, self._bucket)
 
     def _beside(self, compute: Any, traffic: Any, exposed: Any) -> Any:
         """The first gather of an action, and its last reduction, have nothing to hide behind."""
@@ -216,9 +226,9 @@ class Estimate:
             input_grad, weight_grad = input_grad + weight_grad, 0 * weight_grad
 
         if self._each_action and self._zero >= 2:
-            edge = self._traffic(ranks, self._bucket, 0.5)
-            gather = self._traffic(ranks, self._by_stage(table["gathered"]), 0.5) * (self._zero == 3)
-            scatter = self._traffic(ranks, trained, 0.5) * several
+            edge = self._traffic(ranks, self._message[True])
+            gather = self._traffic(ranks, self._by_stage(table["gathered"]), weights=True) * (self._zero == 3)
+            scatter = self._traffic(ranks, trained) * several
             forward = self._beside(forward, gather, edge)
             if "W" in self._kinds:
                 input_grad, weight_grad = self._beside(input_grad, gather, edge), self._beside(weight_grad, scatter, 0)
@@ -238,20 +248,20 @@ class Estimate:
         for size, owners in self._ties:
             slowest = max(self._grid.between(owners[0], other, "all_reduce").time(size) for other in owners[1:])
             ends[owners] = ends[owners].max() + slowest * 2 * (len(owners) - 1) / len(owners)
-        share = 0.5 if self._zero else 1
+        whole = not self._zero
         scattered = self._each_action and self._zero >= 2 and self.plan.microbatches > 1
-        reduce = self._traffic(ranks, self._own - self._shared, share) * (not scattered)
+        reduce = self._traffic(ranks, self._own - self._shared, whole) * (not scattered)
         backward = self._by_rank(actions.weight_grad if "W" in self._kinds else actions.input_grad)
-        last = self._traffic(ranks, self._largest(self._trained), share)
-        ends += self._beside(backward, reduce, last) - backward + self._traffic(ranks, self._shared, share)
+        last = self._traffic(ranks, self._largest(self._trained), whole)
+        ends += self._beside(backward, reduce, last) - backward + self._traffic(ranks, self._shared, whole)
 
         ends += (3 + 2 * self._training.moments) * self._own / self._split(1) / self._grid.bandwidth
         if self._zero in (1, 2):
-            ends += self._traffic(ranks, self._own, 0.5)
+            ends += self._traffic(ranks, self._own)
         elif self._zero == 3 and not self._each_action:
-            gather = self._traffic(ranks, self._by_rank(self._by_stage(self._table["gathered"])), 0.5)
+            gather = self._traffic(ranks, self._by_rank(self._by_stage(self._table["gathered"])), weights=True)
             forward = self._by_rank(actions.forward)
-            ends += self._beside(forward, gather, self._traffic(ranks, self._bucket, 0.5)) - forward
+            ends += self._beside(forward, gather, self._traffic(ranks, self._message[True])) - forward
         return float(ends.max())
 
     def least_time(self) -> float:

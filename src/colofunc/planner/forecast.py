@@ -15,7 +15,7 @@ from colofunc.planner.anatomy import Anatomy, prefixes
 from colofunc.planner.blueprint import blueprint, mesh_of
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.ledger import Ledger
-from colofunc.planner.presets import DEVICES, cluster_for, preset_of
+from colofunc.planner.presets import cluster_for, is_device, preset_of
 from colofunc.planner.simulation import Lane, Topology, play
 
 ClusterLike = Cluster | str | os.PathLike[str]
@@ -30,8 +30,8 @@ class Forecast:
     >>> import colofunc as cf
     >>> step = cf.train_step(cf.zero(lambda w, x: (x @ w).sum()), cf.optim.adamw(1e-3), mesh=cf.Mesh(dp=64))
     >>> found = Forecast(step, (lambda: torch.randn(4096, 4096), torch.ones(512, 4096)), cluster="h100")
-    >>> found.fits, found.by_kind["optimizer"] >> 20, found.seconds < 0.01
-    (True, 2, True)
+    >>> found.by_kind["optimizer"] >> 20, found.seconds < 0.01
+    (2, True)
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Forecast:
         rank: int = 0,
         caller: str = "explain()",
     ) -> None:
-        if cluster is not None and not (isinstance(cluster, str) and cluster.lower() in DEVICES):
+        if cluster is not None and not is_device(cluster):
             cluster = cluster_for(caller, cluster, 1)
         self.mesh = mesh = mesh_of(caller, step, args, mesh, cluster.size if isinstance(cluster, Cluster) else None)
         if mesh.size > _MOST_RANKS:
@@ -92,11 +92,6 @@ class Forecast:
     def by_kind(self) -> dict[str, int]:
         """Of that peak."""
         return max((lane.ledger for lane in self.lanes.values()), key=lambda ledger: ledger.peak).at_peak
-
-    @property
-    def fits(self) -> bool:
-        peaks = self.peaks
-        return all(peaks[first] <= self.cluster.device(rank).memory for rank, first in self.topology.leader.items())
 
     def _lane(self, rank: int) -> Lane:
         ledger = Ledger(self.plan, self.plan.built(rank) if rank else self.first, self.anatomy, rank)

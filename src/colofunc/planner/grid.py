@@ -17,18 +17,18 @@ class Grid:
         self.bandwidth = numpy.array([min(device.bandwidth for device in own) for own in self.devices])
         self.memory = numpy.array([min(device.memory for device in own) for own in self.devices])
         self.overlaps = all(device.overlaps for own in self.devices for device in own)
-        # The alphas and betas of an all-reduce on each axis. A gather or a reduce-scatter has half the beta.
-        self.dp, self.tp = (self._along(groups_along({"pp": pp, "dp": dp, "tp": tp}, [x]), pp) for x in ("dp", "tp"))
+        # Alphas and betas: of an all-reduce on each axis, and of a gather or a reduce-scatter on `dp`.
+        groups = {axis: groups_along({"pp": pp, "dp": dp, "tp": tp}, [axis]) for axis in ("dp", "tp")}
+        self.dp, self.tp = (self._along("all_reduce", each, pp) for each in groups.values())
+        self.pieces = self._along("all_gather", groups["dp"], pp)
         self.kinds: dict[int, list[int]] = {}  # the ranks on which a layer takes the same time, under the first of them
         keys = list(zip(self.devices, *self.tp))
         for rank, key in enumerate(keys):
             self.kinds.setdefault(keys.index(key), []).append(rank)
 
-    def _along(self, groups: list[Group], pp: int) -> numpy.ndarray:
+    def _along(self, kind: Kind, groups: list[Group], pp: int) -> numpy.ndarray:
         count = len(groups) // pp
-        links = [
-            slowest_link(self._cluster, "all_reduce", groups[at : at + count]) for at in range(0, len(groups), count)
-        ]
+        links = [slowest_link(self._cluster, kind, groups[at : at + count]) for at in range(0, len(groups), count)]
         return numpy.array([[link.alpha for link in links], [link.beta for link in links]])
 
     def between(self, first: int, second: int, kind: Kind = "exchange") -> Link:

@@ -93,10 +93,11 @@ class Link:
 
     alpha: float
     beta: float
+    hop: float = 0.0  # what each further step of a collective's ring or tree adds to `alpha`
 
     def __post_init__(self) -> None:
-        _check(self, "alpha", self.alpha, zero=True)
-        _check(self, "beta", self.beta, zero=True)
+        for name in ("alpha", "beta", "hop"):
+            _check(self, name, getattr(self, name), zero=True)
 
     def time(self, bytes: float) -> float:
         return self.alpha + self.beta * bytes

@@ -39,6 +39,7 @@ class Layer:
     frozen: float = 0
     narrowed: float = 0  # the copies of its params that it reads in a narrower dtype
     gathered: float | None = None  # what ZeRO-3 gathers of its params; all of them unless given
+    largest: float = 0  # of its trained leaves. One that is larger than a bucket still travels whole.
 
     output: float = 0  # for each row: what passes to the next layer,
     saved: float = 0  # what is kept for the backward pass,
@@ -70,7 +71,7 @@ _DEFAULTS: dict[str, Any] = {
     "saved_for_weight_grad": lambda layer: layer.saved,
 }
 
-Layers = Sequence[Layer] | Mapping[str, Sequence[Layer]]  # or a chain for each device, by its name
+Layers = Sequence[Layer] | Mapping[Any, Sequence[Layer]]  # or a chain for each Device, or for each name of one
 
 
 def _is_amount(value: Any) -> bool:
@@ -82,9 +83,13 @@ class Table:
 
     def __init__(self, layers: Layers, cluster: Cluster) -> None:
         devices = list(dict.fromkeys(host.device for host in cluster.hosts))
-        if isinstance(layers, Mapping) and (missing := [x.name for x in devices if x.name not in layers]):
-            raise Error(f"There are layers for {list(layers)}, but the cluster also has {missing[0]!r}. Add its own.")
-        chains = {device: layers[device.name] if isinstance(layers, Mapping) else layers for device in devices}
+        given: Mapping[Any, Any] = layers if isinstance(layers, Mapping) else {devices[0]: layers}
+        # The device on which each one's chain was timed. Calibrated devices differ, even under one name.
+        namesakes = {device.name: device for device in reversed(devices)}
+        timed = {x: x if x in given else namesakes[x.name] if given is layers else devices[0] for x in devices}
+        if missing := [x.name for x in timed.values() if x not in given and x.name not in given]:
+            raise Error(f"There are layers for {list(given)}, but the cluster also has {missing[0]!r}. Add its own.")
+        chains = {device: given[x if x in given else x.name] for device, x in timed.items()}
         for chain in chains.values():
             if not isinstance(chain, list | tuple) or not all(isinstance(layer, Layer) for layer in chain):
                 raise Error(f"layers must be a list of cf.planner.Layer, or a dict of such lists, not {chain!r:.80}.")
@@ -98,7 +103,7 @@ class Table:
         self._columns: dict[str, Any] = {}
         self._times = {
             device: numpy.array([[x.fixed, x.forward, x.fixed_backward, x.backward] for x in chain], float).T
-            * (1 if isinstance(layers, Mapping) else _speed(devices[0]) / _speed(device))
+            * (_speed(timed[device]) / _speed(device))
             for device, chain in chains.items()
         }
         self.all_reduces = numpy.array(  # for each pass: their number, and their bytes for each row

@@ -23,9 +23,9 @@ def _gpu(
     return Device(name, flops, bandwidth, gigabytes * 10**9, efficiency=efficiency, attention=attention)
 
 
-def _link(microseconds: float, gigabytes_s: float) -> Link:
-    """From the peak in one direction."""
-    return Link(microseconds * 1e-6, 1 / (gigabytes_s * 1e9 * _OF_BANDWIDTH))
+def _link(microseconds: float, hop: float, gigabytes_s: float) -> Link:
+    """From the peak in one direction. Hops, in microseconds too, are about those that NCCL's tuner assumes."""
+    return Link(microseconds * 1e-6, 1 / (gigabytes_s * 1e9 * _OF_BANDWIDTH), hop * 1e-6)
 
 
 # float32 is without TF32, as torch's matmuls are by default.
@@ -52,17 +52,17 @@ DEVICES = {
 }
 
 LINKS = {
-    "nvlink2": _link(10, 150),
-    "nvlink3": _link(10, 300),
-    "nvlink4": _link(10, 450),
-    "nvlink5": _link(10, 900),
-    "infinity-fabric": _link(10, 448),
-    "pcie3": _link(20, 16),
-    "pcie4": _link(20, 32),
-    "pcie5": _link(20, 64),
+    "nvlink2": _link(10, 2, 150),
+    "nvlink3": _link(10, 2, 300),
+    "nvlink4": _link(10, 2, 450),
+    "nvlink5": _link(10, 2, 900),
+    "infinity-fabric": _link(10, 2, 448),
+    "pcie3": _link(20, 2.5, 16),
+    "pcie4": _link(20, 2.5, 32),
+    "pcie5": _link(20, 2.5, 64),
     "loopback": Link(2e-4, 1e-9),  # gloo, between the processes of one host
-    **{f"ethernet-{gigabits}": _link(100, gigabits / 8) for gigabits in (10, 25, 50, 100, 200, 400)},
-    **{f"infiniband-{gigabits}": _link(30, gigabits / 8) for gigabits in (100, 200, 400, 800, 1600, 3200)},
+    **{f"ethernet-{gigabits}": _link(100, 14, gigabits / 8) for gigabits in (10, 25, 50, 100, 200, 400)},
+    **{f"infiniband-{gigabits}": _link(30, 4, gigabits / 8) for gigabits in (100, 200, 400, 800, 1600, 3200)},
 }
 
 # The usual server for each: the links within it, between such hosts, and to the host's memory.
@@ -117,9 +117,14 @@ def cluster(
     return Cluster((Host(device, gpus, *links),) * hosts)
 
 
+def is_device(given: Any) -> bool:
+    """Whether `cluster=` names a device, and so has as many of them as the mesh needs."""
+    return isinstance(given, str) and given.lower() in DEVICES
+
+
 def cluster_for(caller: str, given: Cluster | str | os.PathLike[str], ranks: int) -> Cluster:
     """What `cluster=` means for a mesh of so many ranks: a value, a file, or a preset in hosts of eight."""
-    if isinstance(given, str) and given.lower() in DEVICES:
+    if isinstance(given, str) and is_device(given):
         gpus = ranks if given.lower() == "cpu" else min(ranks, 8)
         return cluster(given, hosts=-(-ranks // gpus), gpus=gpus)
     if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.exists(given)):

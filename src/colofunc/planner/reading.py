@@ -15,7 +15,7 @@ from colofunc.graph.ir import Graph, Node, Value, viewed
 from colofunc.graph.transform import Plan
 from colofunc.partition.route import LOCAL, move_of
 from colofunc.planner.hardware import Device
-from colofunc.planner.layers import Layer
+from colofunc.planner.layers import Layer, Layers
 from colofunc.planner.work import work_of
 from colofunc.transforms.pipeline.cut import bytes_crossing, named_places, weights_read
 
@@ -23,7 +23,7 @@ _MOST_LAYERS = 256
 _NEIGHBOURS, _WIDER = 6, 1.25  # a place lies inside a layer if it is that much wider than one of these on each side
 
 
-def layers_of(traced: Traced, planned: Planned, graph: Graph, rows: int, devices: Sequence[Device]) -> dict[str, Any]:
+def layers_of(traced: Traced, planned: Planned, graph: Graph, rows: int, devices: Sequence[Device]) -> Layers:
     """A chain for each device. `graph` is partitioned over "tp", and over "dp" in two if it has several `rows`."""
     leaves = [[x for x, at in zip(planned.leaves, traced.arguments) if at.position == position] for position in (0, 1)]
     plan = Plan(traced.graph, {}, *leaves, [])  # type: ignore[call-arg, arg-type]
@@ -49,7 +49,7 @@ def layers_of(traced: Traced, planned: Planned, graph: Graph, rows: int, devices
     outputs = [float(crossing[place]) / rows for place in (*places[1:], len(nodes))]
     times = [reading.times(part, devices) for part in parts]
     return {
-        device.name: [
+        device: [
             Layer(name, output=output, **options, **own[device])
             for name, output, options, own in zip(names.values(), outputs, shared, times)
         ]
@@ -87,7 +87,7 @@ class _Reading:
         }
 
     def params(self, tied: dict[str, bool]) -> dict[str, Any]:
-        found: dict[str, Any] = {"params": 0, "frozen": 0, "narrowed": 0, "gathered": 0, "tied": {}}
+        found: dict[str, Any] = {"params": 0, "frozen": 0, "narrowed": 0, "gathered": 0, "largest": 0, "tied": {}}
         for path in sorted(tied):
             value, trained = self._params[path]
             size, narrowed = self._sizes.local(value), self._narrowed.get(value, 0)
@@ -95,6 +95,7 @@ class _Reading:
                 found["tied"][path] = size
             else:
                 found["params" if trained else "frozen"] += size
+            found["largest"] = max(found["largest"], size * trained)
             found["narrowed"] += narrowed
             found["gathered"] += narrowed or size
         return found

@@ -50,7 +50,3 @@ def work_of(node: Node, sizes: Sizes | None = None, at: At | None = None) -> Wor
         return Work(0, touched)
     causal = any(item is True for item in node.args)
     return Work(count, touched, own.inputs[0].dtype, attention=("attention" in name) * (0.5 if causal else 1))
-
-
-def node_time(node: Node, device: Device, sizes: Sizes | None = None, at: At | None = None) -> float:
-    return work_of(node, sizes, at).time(device)

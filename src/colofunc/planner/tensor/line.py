@@ -13,7 +13,7 @@ from colofunc.graph.microbatch import TRANSPOSES
 from colofunc.partition.propagate import Choice
 from colofunc.partition.route import LOCAL, Space, route
 from colofunc.planner.hardware import Cluster
-from colofunc.planner.network import collective_link, sent_share
+from colofunc.planner.network import sent_share, slowest_link
 
 
 class Transfer(NamedTuple):
@@ -33,7 +33,7 @@ class Rates:
     @staticmethod
     def of(cluster: Cluster, size: int, dtype: torch.dtype | str) -> "Rates":
         """Of a cluster's first `size` ranks, with matmuls in `dtype`."""
-        device, link = cluster.device(0), collective_link(cluster, "all_gather", range(size))
+        device, link = cluster.device(0), slowest_link(cluster, "all_gather", [tuple(range(size))])
         bandwidth = (1 - 1 / size) / link.beta if link.beta else math.inf
         return Rates(device.peak(dtype) * device.efficiency, device.bandwidth, bandwidth, link.alpha)
 
