@@ -58,7 +58,9 @@ class Api(Body):
 
     def reply(self, served: Served, order: Order) -> Any:
         pairs = [(request, completion) for request in order.requests for completion in request.completions]
-        segments = [served.service.engine.segments(request.prompt + made.tokens) for request, made in pairs]
+        spell = served.service.engine.segments
+        prompts = {request.id: spell(request.prompt) for request in order.requests}  # once for all its beams
+        segments = [prompts[request.id] + spell(made.tokens, after=request.prompt) for request, made in pairs]
         found: dict[str, Any] = {"text": ["".join(each) for each in segments], "segments": segments}
         if self.beam_width:
             found["scores"] = [finite(made.score) for _, made in pairs]
