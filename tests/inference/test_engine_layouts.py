@@ -78,17 +78,29 @@ def pointers(params):
     return [x.data_ptr() for x in optree.tree_leaves(cf.local(params))]
 
 
+BEAMS, SAMPLES = {"beam_width": 2, "n": 2, "max_tokens": 3}, {"seed": 1, "n": 2, "max_tokens": 3}
+
+
+@functools.cache
+def on_one_rank(config):
+    """What the requests make, and the numbers in a block."""
+    alone = engine_of(config, step_tokens=1, blocks=5)
+    others = alone.generate(PROMPTS[2:3], **BEAMS) + alone.generate(PROMPTS[3:], **SAMPLES)
+    made = expected(config, params_of(config), 4), outcomes(others)
+    return made, sum(x.numel() for x in alone._pipeline.caches) // 5
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_layout_gives_the_plain_models_tokens(name):
     config, sizes, *transforms = LAYOUTS[name]
-    params, beams = params_of(config), {"beam_width": 2, "n": 2, "max_tokens": 3}
+    params, (made, each_block) = params_of(config), on_one_rank(config)
 
     def work(mesh):
         state = step_of(config, mesh, transforms).init(params, BATCH)
         engine = engine_of(config, state.params, step_tokens=2, blocks=5)
         assert pointers(engine.params) == pointers(state.params)
-        others = [engine.submit(PROMPTS[2], **beams), engine.submit(PROMPTS[3], seed=1, n=2, max_tokens=3)]
+        others = [engine.submit(PROMPTS[2], **BEAMS), engine.submit(PROMPTS[3], **SAMPLES)]
         found = engine.generate(PROMPTS, temperature=0, max_tokens=4)
         while engine.busy:
             engine.step()
@@ -100,16 +112,13 @@ def test_any_layout_gives_the_plain_models_tokens(name):
             engine.stats,
         )
 
-    alone = engine_of(config, step_tokens=1, blocks=5)
-    others = alone.generate(PROMPTS[2:3], **beams) + alone.generate(PROMPTS[3:], seed=1, n=2, max_tokens=3)
     with programs_run() as programs:
         results = simulate(sizes, work, alike=True)
     calls = {each.call for program in programs for each in program.instructions}
     assert WRITE.in_place in calls and WRITE.kernel not in calls  # the cache is never copied,
     assert all(len(shape) < 6 for shape in shapes_sent(programs))  # or sent
     assert all(result[:2] == results[0][:2] for result in results)
-    assert_close(results[0][:2], (expected(config, params, 4), outcomes(others)))
-    each_block = sum(x.numel() for x in alone._pipeline.caches) // 5
+    assert_close(results[0][:2], made)
     assert sum(result[2] for result in results) == each_block * results[0][3].blocks  # no rank has another's keys
 
 
