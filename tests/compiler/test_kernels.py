@@ -91,6 +91,16 @@ def test_experts_dropout_and_a_chunked_loss_in_bfloat16(monkeypatch):
     assert ran == expected | {"bias_dropout_add_forward"}
 
 
+def test_a_hidden_row_of_a_softmax_stays_nan():
+    def weights(x, mask):
+        return (x @ x.T + mask).softmax(-1)
+
+    args = normal(3, 4).float(), torch.full((3, 3), -torch.inf).triu()
+    with interpreted() as ran:
+        torch.testing.assert_close(cf.jit(weights)(*args), weights(*args), equal_nan=True)
+    assert ran == {"masked_softmax_forward"}
+
+
 def test_ring_attention_uses_ours():
     def loss(params, batch):
         return F.scaled_dot_product_attention(*(batch * x for x in params), is_causal=True).square().sum()

@@ -1,6 +1,6 @@
-"""Compiles the launches of the cases for GPUs, with none present: `python tests/kernels/ahead.py [PART OF A NAME]`.
+"""Compiles the launches of the cases for GPUs, with none present: `python tests/kernels/ahead.py [NAME [ARCH]]`.
 
-It prints a line of JSON for each, and at last the kernels that no case has launched.
+NAME is part of a case's name. It prints a line of JSON for each, and at last the kernels that no case has launched.
 """
 
 import importlib
@@ -46,10 +46,10 @@ def all_kernels():
     return {name_of(x) for x in found if x.fn.__name__ not in called}
 
 
-def main(wanted=""):
+def main(wanted="", *archs):
     files = sorted(Path(__file__).parent.glob("cases_*.py"))
     cases = [case for file in files for case in runpy.run_path(str(file))["CASES"] if wanted in case.__name__]
-    for arch in (80, 90):
+    for arch in map(int, archs or (80, 90)):
         missing, seen = all_kernels(), set()
         for case in cases:
             with recording(divmod(arch, 10)) as launches:

@@ -9,24 +9,15 @@ import pytest
 SHARED_LIMITS = {80: 163 * 1024, 90: 227 * 1024}  # for a block, from CUDA's table of compute capabilities
 
 
-@pytest.fixture(scope="module")
-def lines():
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+def test_every_kernel_compiles_and_fits(arch):
     """In a process of its own: one that first imports Triton under TRITON_INTERPRET cannot compile."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "COLOFUNC_KERNELS": "1"}
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("ahead.py")], env=environment, capture_output=True, text=True
-    )
+    command = [sys.executable, Path(__file__).with_name("ahead.py"), "", str(arch)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
-
-
-@pytest.mark.parametrize("arch", SHARED_LIMITS)
-def test_every_kernel_has_a_case(lines, arch):
-    assert {"arch": arch, "missing": []} == next(line for line in lines if line["arch"] == arch and "missing" in line)
-
-
-@pytest.mark.parametrize("arch", SHARED_LIMITS)
-def test_every_launch_compiles_and_fits(lines, arch):
-    for line in (line for line in lines if line["arch"] == arch and "kernel" in line):
+    *lines, last = map(json.loads, done.stdout.splitlines())
+    assert last == {"arch": arch, "missing": []}
+    for line in lines:
         assert line["bytes"] and line["shared"] <= SHARED_LIMITS[arch], line
         assert line["grid"][0] < 2**31 and all(count < 2**16 for count in line["grid"][1:]), line
