@@ -67,7 +67,7 @@ def test_a_given_mesh_is_kept(axis):
 
 
 def test_a_mesh_fills_the_cluster_and_may_be_of_gpus_that_are_absent():
-    assert cf.auto(deep, cluster=CPUS, mesh=cf.Mesh(dp=-1), **shapes(1, 8, 2)).plan.dp == 2
+    assert cf.auto(deep, cluster=CPUS, mesh=cf.Mesh(dp=-1, pp=2), **shapes(2, 8, 2)).mesh.size == 2
     assert cf.auto(deep, mesh=cf.Mesh("cuda", dp=2), **shapes(1, 8, 2)).mesh.device.type == "cuda"
 
 

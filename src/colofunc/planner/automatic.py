@@ -83,7 +83,7 @@ def auto(
     check_optimizers("auto()", optimizer := optim.adamw(1e-3) if optimizer is None else optimizer)
     if not isinstance(rest, list | tuple):
         raise Error(f"auto(): rest is a tuple of the function's arguments after the batch, not {rest!r:.80}.")
-    if mesh is not None and not (isinstance(mesh, Mesh) and {"pp", "dp", "tp"}.issuperset(mesh.shape)):
+    if mesh is not None and not (isinstance(mesh, Mesh) and {"pp", "dp", "tp"}.issuperset(dict(mesh._sizes))):
         raise Error(f"auto(): mesh= takes a Mesh whose axes are among pp, dp and tp, not {mesh!r:.80}.")
     if mesh is not None and cluster is not None and not presets.is_device(cluster):
         mesh = filling("auto()", mesh, (cluster := presets.cluster_for("auto()", cluster, 1)).size)

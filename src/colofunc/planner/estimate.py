@@ -117,6 +117,8 @@ class Estimate:
         """Gathered and narrowed weights, and gradients on their way: a layer's is there twice as it joins a sum."""
         table, waves = self._table, self.plan.microbatches if self._each_action and self._zero >= 2 else 1
         travelling = numpy.minimum(waves * self._own, min(1 + waves, 4) * self._bucket) * (self.plan.dp > 1)
+        if self._zero == 2 and waves > 1:  # the last leaf's is still in flight during the next microbatch
+            travelling = numpy.maximum(travelling, self._largest(table["largest"]))
         if self._zero == 3 and self._each_action:
             largest = self._largest(table["gathered"])
             copies = numpy.minimum(largest + self._bucket, 2 * largest) + largest
