@@ -102,7 +102,7 @@ def predictions(trials: dict[str, Any]) -> list[float]:
             cuts=[str(start) for start in trial["stage_starts"][1:-1]],
         )
         layers = {name: layers_of(*source, plan) for name, source in sources.items()}
-        found.append(predict(plan, layers, cluster=cluster, rows=rows, overlap=False).time)
+        found.append(predict(plan, layers, cluster=cluster, rows=rows, overlap=False).seconds)
     return found
 
 

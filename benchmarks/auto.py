@@ -145,11 +145,11 @@ def _measure(names: list[str], turns: int) -> None:
             if cf.rank() == 0:
                 print(
                     f"{title}: auto's {_label(chosen.plan)} takes {times[chosen.plan] * 1e3:.1f} ms "
-                    f"({chosen.time * 1e3:.1f} predicted). The best of {len(plans)} that fit, {_label(best)}, takes "
+                    f"({chosen.seconds * 1e3:.1f} predicted). The best of {len(plans)} that fit, {_label(best)}, takes "
                     f"{times[best] * 1e3:.1f} ms. Ratio {times[chosen.plan] / times[best]:.2f}",
                     flush=True,
                 )
-            limit = int(model.tight * chosen.memory)
+            limit = int(model.tight * chosen.peak_bytes)
 
 
 def main() -> None:

@@ -39,7 +39,7 @@ def test_flags(folder, generate):
         assert generate(folder, f"{words} --max-tokens 8") == shown(plain)
     assert generate(folder, "--top-k 1 --max-length 9") == shown(plain[:4])
     assert generate(folder, f"--top-k 1 --stop never --stop={plain[3]}") == shown(plain[: plain.index(plain[3])])
-    assert generate(folder, "--beams 3 --max-tokens 4") == shown(greedy("To be", 4, num_beams=3))
+    assert generate(folder, "--beam-width 3 --max-tokens 4") == shown(greedy("To be", 4, num_beams=3))
     drawn = [generate(folder, f"--max-tokens 8 {seed}") for seed in ("--seed 1", "--seed 1", "", "")]
     assert drawn[0] == drawn[1] and len(set(drawn)) == 3
 
@@ -104,7 +104,7 @@ def test_a_run_that_tuned_a_hugging_face_model(folder, data, tmp_path, generate)
 def test_mistakes(folder, tmp_path, generate):
     for words, message in {
         "--temperature nan": "--temperature must be a number",
-        "--beams 2 --top-k 5": "--top-k is for sampling, and --beams asks",
+        "--beam-width 2 --top-k 5": "--top-k is for sampling, and --beam-width asks",
         f"--max-tokens {LENGTH}": f"--max-tokens is {LENGTH}, but a prompt of 5 tokens leaves room for {LENGTH - 5}",
         "--max-length 1000": f"more than the model's {LENGTH} positions",
         "--mesh xp=2": "no axis 'xp'",

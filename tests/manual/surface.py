@@ -47,8 +47,7 @@ INTERNAL = {
     "Settings": ("top_p_after",),
     "Pattern": ("error", "is_band", "reach"),
     "Cluster": ("homes", "host", "device"),
-    "Device": ("peak", "time"),
-    "Link": ("time",),
+    "Device": ("peak",),
 }
 _CALLED = ("__call__", "__len__", "__getitem__", "__iter__", "__next__")
 

@@ -325,6 +325,14 @@ def explain(page, monkeypatch, capsys):
     assert "Peak memory" in capsys.readouterr().out and Path("plan.html").exists()
 
 
+@walks("planner.md")
+def planner(page):
+    names = page.run("cf.auto", "predict(", print=(printed := []).append)
+    assert names["metrics"]["loss"].isfinite() and "mesh = cf.Mesh(pp=1, dp=1, tp=1)" in str(printed[0])
+    assert len(printed[1].plan.cuts) == 3
+    assert page.run("dp=1024", **IMPORTED, loss=mlp_loss)["mesh"].size == 1024
+
+
 @walks("layout-search.md")
 def layout_search(page, capsys):
     page.run()

@@ -101,7 +101,7 @@ def test_the_smallest_plan_is_named_and_then_fits():
     ) as info:
         cf.auto(normed, memory="1KiB", **options)
     least = int(re.search(r"smallest needs (\d+) bytes", str(info.value))[1])
-    assert cf.auto(normed, memory=least, **options).predictions[0].memory <= least
+    assert cf.auto(normed, memory=least, **options).predictions[0].peak_bytes <= least
 
 
 def test_the_printed_code_gives_the_same_programs():

@@ -28,11 +28,11 @@ def chain(count, **options):
 def test_bubbles_are_the_published_ones(schedule, idle, microbatches):
     plan = Plan(pp=4, microbatches=microbatches, schedule=schedule)
     found = predict(plan, chain(8), cluster=hosts(4), rows=microbatches)
-    assert found.plan.cuts == ("2", "4", "6") and found.time == pytest.approx(6 * microbatches + idle)
+    assert found.plan.cuts == ("2", "4", "6") and found.seconds == pytest.approx(6 * microbatches + idle)
 
 
 def test_fixed_time_is_paid_for_each_microbatch():
-    times = [predict(Plan(microbatches=m), chain(1, fixed=10), cluster=hosts(1), rows=4).time for m in (1, 4)]
+    times = [predict(Plan(microbatches=m), chain(1, fixed=10), cluster=hosts(1), rows=4).seconds for m in (1, 4)]
     assert times == pytest.approx([3 * (4 + 10), 3 * (4 + 40)])
 
 
@@ -51,13 +51,13 @@ def test_zero_keeps_and_sends_what_its_formulas_say(stage, keep, kept, passes):
     plan = Plan(dp=4, zero=stage, keep=keep, microbatches=2)
     found = predict(plan, layers, cluster=hosts(4, between=Link(0, 1)), rows=8, overlap=False)
     assert sum(found.by_kind[kind] for kind in ("parameters", "optimizer", "gradients")) == kept * count
-    assert found.time == pytest.approx(passes * 4 * count * 3 / 4)
+    assert found.seconds == pytest.approx(passes * 4 * count * 3 / 4)
 
 
 def test_traffic_hides_behind_computation_only_where_it_may():
     def time(**options):
         layers = chain(100, params=1 << 25)
-        return predict(Plan(dp=2, zero=3), layers, cluster=hosts(2, between=Link(0, 2**-25)), rows=2, **options).time
+        return predict(Plan(dp=2, zero=3), layers, cluster=hosts(2, between=Link(0, 2**-25)), rows=2, **options).seconds
 
     assert time(overlap=False) == pytest.approx(300 + 150) and 300 < time() < 305
 
@@ -65,7 +65,7 @@ def test_traffic_hides_behind_computation_only_where_it_may():
 @pytest.mark.parametrize(("largest", "collectives"), [(0, 64), (1 << 29, 4)])
 def test_each_bucket_pays_the_latency_and_a_large_leaf_is_one(largest, collectives):
     layers, cluster = chain(2, forward=0, params=1 << 30, largest=largest), hosts(2, between=Link(1, 0))
-    assert predict(Plan(dp=2), layers, cluster=cluster, rows=2, overlap=False).time == pytest.approx(collectives)
+    assert predict(Plan(dp=2), layers, cluster=cluster, rows=2, overlap=False).seconds == pytest.approx(collectives)
 
 
 def test_each_stage_reduces_at_the_speed_of_its_own_hosts():
@@ -73,7 +73,7 @@ def test_each_stage_reduces_at_the_speed_of_its_own_hosts():
     layers = [Layer("a", forward=0, params=30), Layer("b", forward=0, params=20)]
 
     def time(plan, *own):
-        return predict(plan, layers, cluster=Cluster(sum(own, ())), rows=4, overlap=False).time
+        return predict(plan, layers, cluster=Cluster(sum(own, ())), rows=4, overlap=False).seconds
 
     assert [time(Plan(pp=2, dp=2), *own) for own in ((fast, slow), (slow, fast))] == pytest.approx([60, 90])
     assert time(Plan(dp=4), fast, slow) == pytest.approx(50 * 2 * 3 / 4 * 30)
@@ -81,21 +81,23 @@ def test_each_stage_reduces_at_the_speed_of_its_own_hosts():
 
 def test_a_hosts_devices_share_its_link():
     def time(cluster):
-        return predict(Plan(dp=2, tp=2), chain(1, forward=0, params=8), cluster=cluster, rows=2).time
+        return predict(Plan(dp=2, tp=2), chain(1, forward=0, params=8), cluster=cluster, rows=2).seconds
 
     assert [time(hosts(*shape, between=Link(0, 1))) for shape in ((4, 1), (2, 2), (1, 4))] == pytest.approx([8, 16, 0])
 
 
 def test_all_reduces_grow_with_the_rows():
     layers = chain(2, forward=0, all_reduces=[5, 5], all_reduces_backward=[5])
-    assert predict(Plan(tp=2), layers, cluster=hosts(1, 2, Link(100, 1)), rows=4).time == pytest.approx(6 * (100 + 20))
+    assert predict(Plan(tp=2), layers, cluster=hosts(1, 2, Link(100, 1)), rows=4).seconds == pytest.approx(
+        6 * (100 + 20)
+    )
 
 
 def test_a_tied_weight_is_held_twice_and_summed_once():
     layers, cluster = chain(2, forward=0, tied={"embed": 1000}), hosts(2, between=Link(0, 1))
     together, apart = (predict(Plan(pp=pp), layers, cluster=cluster, rows=1) for pp in (1, 2))
     assert together.by_kind["parameters"] == apart.by_kind["parameters"] == 1000
-    assert (together.time, apart.time) == pytest.approx((0, 1000))
+    assert (together.seconds, apart.seconds) == pytest.approx((0, 1000))
 
 
 def test_a_slower_host_gets_fewer_layers():
@@ -106,14 +108,14 @@ def test_a_slower_host_gets_fewer_layers():
     assert scaled.plan.cuts == ("9",)
     namesakes = Cluster(hosts(1).hosts + hosts(1, device=dataclasses.replace(slow, name="toy")).hosts)
     assert scaled == predict(plan, {"toy": chain(12)}, cluster=namesakes, rows=8)
-    assert predict(Plan(dp=2), chain(12), cluster=cluster, rows=2).time == pytest.approx(12 * 3 * 3)
+    assert predict(Plan(dp=2), chain(12), cluster=cluster, rows=2).seconds == pytest.approx(12 * 3 * 3)
 
 
 def test_cuts_are_the_best_of_all():
     layers = [Layer(str(index), forward=time) for index, time in enumerate([5, 1, 2, 7, 1, 1, 3, 2])]
     plan, options = Plan(pp=3, microbatches=200), {"cluster": hosts(3), "rows": 200}
     every = [dataclasses.replace(plan, cuts=cuts) for cuts in itertools.combinations("1234567", 2)]
-    assert predict(plan, layers, **options).time == min(predict(each, layers, **options).time for each in every)
+    assert predict(plan, layers, **options).seconds == min(predict(each, layers, **options).seconds for each in every)
 
 
 def test_recomputation_trades_time_for_memory():
@@ -121,8 +123,8 @@ def test_recomputation_trades_time_for_memory():
         return predict(Plan(remat=budget), chain(16, saved=100, output=1), cluster=hosts(1), rows=1)
 
     plain, ample, half, least = map(run, (None, 10**6, 800, 120))
-    assert (plain.time, plain.memory) == (ample.time, ample.memory) == (48, 1600)
-    assert (half.memory, least.memory) == (800, 120) and 48 < half.time < least.time <= 64
+    assert (plain.seconds, plain.peak_bytes) == (ample.seconds, ample.peak_bytes) == (48, 1600)
+    assert (half.peak_bytes, least.peak_bytes) == (800, 120) and 48 < half.seconds < least.seconds <= 64
     with pytest.raises(cf.Error, match="activations need about"):
         run(50)
 

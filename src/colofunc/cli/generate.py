@@ -27,7 +27,7 @@ def add_parser(commands: Any) -> None:
     add("--top-p", metavar="P", type=float, help="draw among the likeliest tokens whose shares add up to P")
     add("--seed", metavar="N", type=int, help="(default: a new one each time)")
     add("--stop", metavar="TEXT", action="append", help="end before this text; it may be given several times")
-    add("--beams", metavar="N", type=int, dest="beam_width", help="search with N beams, and print the best")
+    add("--beam-width", metavar="N", type=int, help="search with N beams, and print the best")
     add("--length-penalty", metavar="X", type=float, help="a beam's score is its log-probability / length^X")
 
 
@@ -43,8 +43,7 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 def _in_flags(error: cf.Error) -> cf.Error:
     """The engine's message starts with the name of its setting, and may name others."""
-    text = re.sub(r"^\w+|\b(beam_width|max_length)\b", lambda name: options.flag(name[0]), str(error))
-    return cf.Error(text.replace("--beam-width", "--beams"))
+    return cf.Error(re.sub(r"^\w+|\b(beam_width|max_length)\b", lambda name: options.flag(name[0]), str(error)))
 
 
 def _stream(model: source.Source, mesh: cf.Mesh, prompt: str, asked: dict[str, Any], seed: int) -> None:

@@ -90,10 +90,10 @@ def _record(prediction: Prediction, tokens: float, first: list[str]) -> dict[str
         "mesh": plan.mesh.shape,
         **{name: getattr(plan, name) for name in ("zero", "keep", "microbatches", "chunks", "cuts", "remat")},
         "schedule": plan.schedule if plan.pp > 1 else None,
-        "seconds": prediction.time,
-        "tokens_per_second_per_rank": tokens / prediction.time,
-        "memory": prediction.memory,
-        "memory_by_kind": dict(prediction.by_kind),
+        "seconds": prediction.seconds,
+        "tokens_per_second_per_rank": tokens / prediction.seconds,
+        "peak_bytes": prediction.peak_bytes,
+        "by_kind": dict(prediction.by_kind),
         "compiled": prediction.compiled,
         "code": "\n".join([*first, str(plan)]),
     }
@@ -108,6 +108,6 @@ def _cells(plan: dict[str, Any]) -> tuple[str, ...]:
         "-" if plan["remat"] is None else size(plan["remat"]),
         f"{plan['seconds']:.3g}",
         f"{plan['tokens_per_second_per_rank']:,.0f}",
-        size(plan["memory"]),
+        size(plan["peak_bytes"]),
         "programs" if plan["compiled"] else "layers",
     )

@@ -120,7 +120,7 @@ class _Job:
         seconds = self.timed({name: functools.partial(steps[name], x) for name, (_, x) in probes.items()})
         product, instant = torch.cuda.get_device_name(device) if gpu else "cpu", 1e30
         found = Device(
-            product, dict.fromkeys(map(str, dtypes), instant), instant, self._memory(device), 0, overlaps=gpu
+            product, dict.fromkeys(map(str, dtypes), instant), instant, self._memory(device), overhead=0, overlaps=gpu
         )
         found = dataclasses.replace(found, attention=instant)
         for name, (_, x) in probes.items():

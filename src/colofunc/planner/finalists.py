@@ -38,8 +38,8 @@ def _in_order(found: list[Prediction]) -> list[Prediction]:
     def waits(each: Prediction) -> tuple[int, ...]:
         return not each.compiled, each.plan.tp, each.plan.zero == 3, each.plan.pp, each.plan.zero
 
-    found = sorted(found, key=lambda each: each.time)
-    choice = min((each for each in found if each.time <= _TIE * found[0].time), key=waits, default=None)
+    found = sorted(found, key=lambda each: each.seconds)
+    choice = min((each for each in found if each.seconds <= _TIE * found[0].seconds), key=waits, default=None)
     return sorted(found, key=lambda each: each is not choice)
 
 
@@ -59,15 +59,15 @@ class Finalists:
                 break
             if kind in plans:
                 continue
-            wanted = not plans or (0 < compiled < _COMPILED and guess.time <= _CLOSE * best)
+            wanted = not plans or (0 < compiled < _COMPILED and guess.seconds <= _CLOSE * best)
             if wanted and self._affords(guess.plan):
                 found = self._fitted(guess)
             else:  # scaled as the best estimate was by its build, so that all the times compare
-                fits = self._overshoot * guess.memory <= self._search.limits(guess.plan).max()
-                found = dataclasses.replace(guess, time=guess.time * scale) if fits else None
+                fits = self._overshoot * guess.peak_bytes <= self._search.limits(guess.plan).max()
+                found = dataclasses.replace(guess, seconds=guess.seconds * scale) if fits else None
             if found:
                 if not plans:
-                    best, scale = guess.time, found.time / guess.time
+                    best, scale = guess.seconds, found.seconds / guess.seconds
                 plans[kind], compiled = found, compiled + found.compiled
         return _in_order(list(plans.values()))
 
@@ -98,7 +98,7 @@ class Finalists:
                 return None
             if excess <= 0:
                 return self._loosened(found, -excess) if plan is guess.plan else found
-            self._overshoot = max(self._overshoot, found.memory / guess.memory)
+            self._overshoot = max(self._overshoot, found.peak_bytes / guess.peak_bytes)
             before = guess.by_kind["activations"] if found.plan.remat is None else found.plan.remat
             if found.plan != plan or excess >= min(before, 0.9 * last):
                 return None
@@ -110,7 +110,7 @@ class Finalists:
         if not found.plan.remat or room < _ROOM * found.plan.remat or not self._affords(found.plan):
             return found
         looser, excess = self._built(dataclasses.replace(found.plan, remat=found.plan.remat + int(0.9 * room)))
-        return looser if excess <= 0 and looser.time < found.time else found
+        return looser if excess <= 0 and looser.seconds < found.seconds else found
 
     def smallest(self) -> list[Prediction]:
         """For when no estimate fits: the smallest plans may yet. If they do not, it raises the error that says why."""
@@ -124,7 +124,7 @@ class Finalists:
             except Error as error:
                 self._refusal = self._refusal or error
         if fitting:
-            return sorted(fitting, key=lambda prediction: prediction.time)
+            return sorted(fitting, key=lambda prediction: prediction.seconds)
         if self._refusal and not built:
             raise self._refusal
         if not guesses:
@@ -133,14 +133,14 @@ class Finalists:
         raise Error(self._why(min(built or guesses, key=self._share)))
 
     def _share(self, prediction: Prediction) -> float:
-        return prediction.memory / self._search.limits(prediction.plan).max()
+        return prediction.peak_bytes / self._search.limits(prediction.plan).max()
 
     def _why(self, smallest: Prediction) -> str:
         kinds = sorted(((count, kind) for kind, count in smallest.by_kind.items() if count), reverse=True)
         limits = self._search.limits(smallest.plan)
         lines = [
             f"auto(): no plan fits in {' to '.join(dict.fromkeys(map(size, (limits.min(), limits.max()))))} a rank on "
-            f"{self._subject.cluster}. The smallest needs {smallest.memory} bytes ({size(smallest.memory)}):",
+            f"{self._subject.cluster}. The smallest needs {smallest.peak_bytes} bytes ({size(smallest.peak_bytes)}):",
             *(f"  {kind:14}{size(count):>12}" for count, kind in kinds),
             "It is:",
             *(f"  {line}" for line in str(smallest.plan).splitlines()),

@@ -47,6 +47,7 @@ class Device:
     flops: Mapping[str, float] = field(hash=False)  # peak FLOP/s of a matmul, by dtype: "bfloat16", "float8"
     bandwidth: float  # bytes/s that an op reads and writes
     memory: int
+    _: dataclasses.KW_ONLY
     overhead: float = 5e-6  # of each op that runs a kernel
     efficiency: float = 1.0  # the share of the peak that a large matmul reaches
     attention: float = 1.0  # the share of a matmul's speed that fused attention reaches
@@ -111,6 +112,7 @@ class Host:
     count: int
     within: Link  # of each device, to the others of this host
     between: Link  # of the whole host, to other hosts: its devices share it
+    _: dataclasses.KW_ONLY
     offload: Link = Link(2e-5, 1 / 20e9)  # of each device, to the host's memory
     disk: Link = Link(1e-4, 1 / 3e9)  # of the whole host
     processor: Device = Device("host", {"float32": 5e11}, 2e10, 2**37)  # a GPU rank's share, for offloaded updates

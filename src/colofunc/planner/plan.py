@@ -64,6 +64,7 @@ class Plan:
         return Mesh(self.device, pp=self.pp, dp=self.dp, tp=self.tp)
 
     def __call__(self, fn: Function) -> Any:
+        """`fn` under the plan's transforms."""
         for transform, options in self._stack():
             fn = transform(fn, **options)
         return fn

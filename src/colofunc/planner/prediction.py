@@ -24,13 +24,14 @@ class Prediction:
     """What a plan is expected to take. It prints as the plan's code, under a comment with these figures."""
 
     plan: Plan
-    time: float  # seconds for a step
-    memory: int  # bytes of tensors at the peak, on the fullest rank
+    seconds: float  # of a step
+    peak_bytes: int  # of tensors, on the fullest rank
     by_kind: Mapping[str, int] = field(hash=False, repr=False)  # of that memory
     compiled: bool = False  # whether the figures come from the compiler's programs, and not from the layers
 
     def __str__(self) -> str:
-        return f"# Predicted: {self.time:.3g} s a step, and {size(self.memory)} on the fullest rank.\n{self.plan}"
+        figures = f"{self.seconds:.3g} s a step, and {size(self.peak_bytes)} on the fullest rank"
+        return f"# Predicted: {figures}.\n{self.plan}"
 
 
 def size(count: float) -> str:
@@ -65,7 +66,7 @@ def predict(
     >>> from colofunc.planner import Layer
     >>> layers = [Layer(f"layers/{index}/*", forward=time) for index, time in enumerate([3.0, 1.0, 1.0, 1.0])]
     >>> found = predict(Plan(pp=2, microbatches=4), layers, cluster="h100", rows=4)
-    >>> found.plan.cuts, round(found.time)
+    >>> found.plan.cuts, round(found.seconds)
     (('layers/1/*',), 45)
 
     The layers are one rank's shares at the plan's `tp`, as timed on the cluster's first device. On other devices they

@@ -46,7 +46,7 @@ DEVICES = {
         _gpu("b200", 180, 8.0, 0.7, 0.3, float64=37, float32=75, float16=2250, bfloat16=2250, float8=4500),
         _gpu("mi300x", 192, 5.3, 0.5, 0.5, float64=163, float32=163, float16=1307, bfloat16=1307, float8=2615),
         Device(
-            "cpu", {"float64": 4e10, "float32": 8e10}, 1e10, 4 * 10**9, 4e-6, attention=0.4, overlaps=False
+            "cpu", {"float64": 4e10, "float32": 8e10}, 1e10, 4 * 10**9, overhead=4e-6, attention=0.4, overlaps=False
         ),  # a core
     )
 }
@@ -113,8 +113,8 @@ def cluster(
     device = device if isinstance(device, Device) else named("cluster()", device, DEVICES)
     usual = _SERVERS.get(device.name, _SERVERS["l4"])
     chosen = (usual[index] if given is None else given for index, given in enumerate((within, between, None)))
-    links = (link if isinstance(link, Link) else named("cluster()", link, LINKS) for link in chosen)
-    return Cluster((Host(device, gpus, *links),) * hosts)
+    within, between, offload = (x if isinstance(x, Link) else named("cluster()", x, LINKS) for x in chosen)
+    return Cluster((Host(device, gpus, within, between, offload=offload),) * hosts)
 
 
 def is_device(given: Any) -> bool:

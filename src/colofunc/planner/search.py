@@ -130,7 +130,7 @@ class Search:
                 starts = balance(table, grid, self._placement(estimate.plan), rows, loads, room)
                 if starts not in (None, estimate.starts):
                     found += self._within(Estimate(estimate.plan, starts, table, grid, self._training), table, limits)
-        return ((prediction.time, prediction) for prediction in found)
+        return ((prediction.seconds, prediction) for prediction in found)
 
     def _within(self, estimate: Estimate, table: Table, limits: Any) -> list[Prediction]:
         self._estimates.append((estimate, table, limits))
