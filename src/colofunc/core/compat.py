@@ -54,8 +54,7 @@ def direct(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)
+storage_id: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
 
 
 def was_written(tensor: torch.Tensor) -> bool:

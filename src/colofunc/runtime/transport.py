@@ -119,7 +119,7 @@ class Transport:
 
     def all_gather(self, tensors: Tensors, targets: Sequence[Tensors]) -> Callable[[], Any]:
         """Fills `targets[rank]` with that rank's `tensors`."""
-        waits = [self._all_gather(_taken(tensors, batch), *rest) for batch, *rest in self._in_rows(targets)]
+        waits = [self._all_gather(_taken(tensors, batch), own, rows) for batch, own, rows in self._in_rows(targets)]
         return lambda: [wait() for wait in waits]
 
     def _all_gather(self, tensors: Tensors, targets: Sequence[Tensors], rows: Tensor) -> Callable[[], None]:
