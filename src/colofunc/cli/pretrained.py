@@ -27,7 +27,7 @@ def load_config(name: str, remedy: str) -> dict[str, Any]:
     except ImportError:
         raise cf.Error(f"--model {name} needs transformers: pip install 'colofunc[huggingface]'. {remedy}") from None
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = re.sub(r":\s+", ": ", str(error).strip()).partition("\n")[0].rstrip(".")  # a colon's sequel is kept
         raise cf.Error(f"--model: cannot load {name}: {cause}. {remedy}") from error
 
 

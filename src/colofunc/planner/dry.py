@@ -110,8 +110,8 @@ class DryRun:
             else:
                 self._compute(index, each)
             for register in each.frees:
-                if buffer := self._buffers.get(register):
-                    buffer.until = max(buffer.until, index)
+                if freed := self._buffers.get(register):
+                    freed.until = max(freed.until, index)
         for register in filter(None, program.outputs):
             self._buffers[register].until = self._end
 

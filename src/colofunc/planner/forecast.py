@@ -138,13 +138,14 @@ def _usual(mesh: Mesh) -> str:
 def _checked(caller: str, times: Any) -> dict[str, Sequence[float]]:
     if times is not None and not isinstance(times, Mapping):
         raise Error(f"{caller}: times= maps globs to seconds, as in {{'layers/*': 0.004}}. Got {times!r:.80}.")
-    found = {glob: tuple(x) if isinstance(x, tuple | list) else (x,) for glob, x in (times or {}).items()}
+    given = times or {}
+    found = {glob: tuple(x) if isinstance(x, tuple | list) else (x,) for glob, x in given.items()}
     for glob, pair in found.items():
         if len(pair) not in (1, 2) or not all(
             type(x) is not bool and isinstance(x, int | float) and 0 <= x < math.inf for x in pair
         ):
             raise Error(
                 f"{caller}: times[{glob!r}] must be the seconds of a layer's forward pass, or a pair with those of "
-                f"its backward pass too, not {times[glob]!r:.80}."
+                f"its backward pass too, not {given[glob]!r:.80}."
             )
     return {**found}

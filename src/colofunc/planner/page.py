@@ -26,8 +26,8 @@ def _data(found: "Explanation") -> str:
     """Spans name their strings by number, since most repeat."""
     names: dict[str, int] = {}
     spans = [
-        (rank, *(names.setdefault(x, len(names)) for x in words), *(float(f"{x:.7g}") for x in (start, end)))
-        for rank, *words, start, end in map(tuple, found.timeline)
+        (span.rank, *(names.setdefault(x, len(names)) for x in span[1:4]), *(float(f"{x:.7g}") for x in span[4:]))
+        for span in found.timeline
     ]
     memory = found.memory
     data = {"seconds": found.seconds, "rank": found.rank, "names": [*names], "spans": spans}

@@ -53,7 +53,7 @@ class Flight:
 
 
 class Transfer(NamedTuple):
-    index: int  # of the instruction that starts it
+    started: int  # the index of that instruction
     begin: float
     end: float
 
@@ -144,8 +144,8 @@ class _Play:
         flights = []
         for part in call.parts:
             ends = (rank, call.group[part.to]) if part.to is not None else (call.group[part.source or 0], rank)
-            key, seconds = tuple(map(topology.leader.get, ends)), topology.link("exchange", ends)[0].time
-            flights.append(self._ask(key, 2, key, seconds(whole_bytes(call, part)), share=0.5))
+            key, link = tuple(map(topology.leader.get, ends)), topology.link("exchange", ends)[0]
+            flights.append(self._ask(key, 2, key, link.time(whole_bytes(call, part)), share=0.5))
         return flights
 
     def _move(self, call: Move, x: Register) -> list[Flight]:
