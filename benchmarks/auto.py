@@ -109,12 +109,17 @@ def _fitting(model: Model, plan: Plan, limit: int, cluster: Cluster) -> Plan | N
     return None
 
 
-def _race(runs: dict[Plan, Callable[[], None]], plans: list[Plan], turns: int) -> dict[Plan, float]:
+def _race(runs: dict[Plan, Callable[[], None]], plans: list[Plan], turns: int) -> dict[Plan, list[float]]:
     times: dict[Plan, list[float]] = {plan: [] for plan in plans}
     for turn in range(turns):
         for plan in plans[turn % len(plans) :] + plans[: turn % len(plans)]:
             times[plan].append(max(from_all(meters.timed(runs[plan], torch.device("cpu"))[0])))
-    return {plan: statistics.median(own) for plan, own in times.items()}
+    return times
+
+
+def _ratio(times: list[float], others: list[float]) -> float:
+    """Steps of one turn meet the same load on the machine, so dividing first cancels most of the noise."""
+    return statistics.median(a / b for a, b in zip(times, others))
 
 
 def _label(plan: Plan) -> str:
@@ -135,18 +140,22 @@ def _measure(names: list[str], turns: int) -> None:
             chosen, plans = cf.auto(model.loss, memory=limit, **options).predictions[0], from_all(plans)[1]
             runs |= {plan: _started(model, plan) for plan in dict.fromkeys([*plans, chosen.plan]) if plan not in runs}
             heats = _race(runs, plans, _HEATS)
-            finalists = sorted(plans, key=heats.__getitem__)[:_FINALISTS]
+            finalists = sorted(plans, key=lambda plan: _ratio(heats[plan], heats[plans[0]]))[:_FINALISTS]
             times = _race(runs, list(dict.fromkeys([chosen.plan, *finalists])), turns)
-            best = min(finalists or times, key=times.__getitem__)
+            ratios = {plan: _ratio(times[chosen.plan], times[plan]) for plan in finalists or times}
+            best, medians = (
+                max(ratios, key=ratios.__getitem__),
+                {plan: statistics.median(times[plan]) for plan in times},
+            )
             title = f"{name}, no limit"
             if limit:
                 peak = meters.peak_bytes(functools.partial(_started, model, chosen.plan), torch.device("cpu"))
                 title = f"{name}, {limit / 1e6:.1f} MB allowed and {max(from_all(peak)) / 1e6:.1f} used"
             if cf.rank() == 0:
                 print(
-                    f"{title}: auto's {_label(chosen.plan)} takes {times[chosen.plan] * 1e3:.1f} ms "
+                    f"{title}: auto's {_label(chosen.plan)} takes {medians[chosen.plan] * 1e3:.1f} ms "
                     f"({chosen.seconds * 1e3:.1f} predicted). The best of {len(plans)} that fit, {_label(best)}, takes "
-                    f"{times[best] * 1e3:.1f} ms. Ratio {times[chosen.plan] / times[best]:.2f}",
+                    f"{medians[best] * 1e3:.1f} ms. Ratio {ratios[best]:.2f}",
                     flush=True,
                 )
             limit = int(model.tight * chosen.peak_bytes)

@@ -97,7 +97,7 @@ class Finalists:
                 self._refusal = self._refusal or error
                 return None
             if excess <= 0:
-                return self._loosened(found, -excess) if plan is guess.plan else found
+                return self._loosened(found, -excess)
             self._overshoot = max(self._overshoot, found.peak_bytes / guess.peak_bytes)
             before = guess.by_kind["activations"] if found.plan.remat is None else found.plan.remat
             if found.plan != plan or excess >= min(before, 0.9 * last):
@@ -107,10 +107,16 @@ class Finalists:
 
     def _loosened(self, found: Prediction, room: int) -> Prediction:
         """Room that the estimate did not foresee goes to the activations."""
-        if not found.plan.remat or room < _ROOM * found.plan.remat or not self._affords(found.plan):
-            return found
-        looser, excess = self._built(dataclasses.replace(found.plan, remat=found.plan.remat + int(0.9 * room)))
-        return looser if excess <= 0 and looser.seconds < found.seconds else found
+        low = found.plan.remat or 0
+        for _ in range(_REPAIRS):
+            if not low or room < _ROOM * low or not self._affords(found.plan):
+                break
+            looser, excess = self._built(dataclasses.replace(found.plan, remat=low + int(0.9 * room)))
+            if excess > 0:  # a peak rises in steps
+                room = max(min(room - excess, int(0.75 * room)), room // 2)
+            else:
+                found, low, room = min(found, looser, key=lambda each: each.seconds), low + int(0.9 * room), -excess
+        return found
 
     def smallest(self) -> list[Prediction]:
         """For when no estimate fits: the smallest plans may yet. If they do not, it raises the error that says why."""
