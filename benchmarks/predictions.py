@@ -17,6 +17,7 @@ from colofunc import P
 from colofunc.api.placed import Cell, Placed
 from colofunc.core import compat, tree
 from colofunc.models import llama
+from colofunc.planner.forecast import Forecast
 from colofunc.runtime.world import from_all
 
 RANKS = 2
@@ -117,8 +118,12 @@ class Trial:
     def time(self) -> None:
         self.seconds.append(max(from_all(meters.timed(self.run, self._device)[0])))
 
-    def result(self, cluster: cf.planner.Cluster) -> Result:
-        explained = cf.explain(self._step, self._model.params, self._model.batch, rank=cf.rank(), cluster=cluster)
+    def result(self, *clusters: cf.planner.Cluster) -> Result:
+        """There is a calibration for each timed step. The step whose error is the median stands for them."""
+        arguments = self._model.params, self._model.batch
+        explained = cf.explain(self._step, *arguments, rank=cf.rank(), cluster=clusters[0])
+        forecast = Forecast(self._step, arguments, cluster=clusters[0])
+        times = sorted(zip(map(forecast.seconds_on, clusters), self.seconds), key=_error)
         written = from_all(meters.bytes_sent(self.run, self._device))
         with Sent() as sent:
             self.run()
@@ -127,20 +132,21 @@ class Trial:
         return Result(
             (sum(from_all(explained.bytes_sent)), sum(from_all(sent.bytes))),
             (max(from_all(predicted)), max(from_all(peak))),
-            (explained.seconds, statistics.median(self.seconds)),
+            times[len(times) // 2],
             None if None in written else sum(written),
         )
 
 
 def measure(names: list[str], scale: int, rounds: int) -> dict[str, Result]:
-    """Every rank calls it. The plans' steps take turns."""
+    """Every rank calls it. The plans' steps take turns with calibrations, since a shared machine's speed drifts."""
     made = models(scale)
     trials = {name: Trial(CASES[name], made[CASES[name].model]) for name in names}
-    cluster = cf.planner.calibrate(cf.Mesh("cpu", ranks=RANKS), rounds=rounds)
+    clusters = []
     for _ in range(rounds):
+        clusters.append(cf.planner.calibrate(cf.Mesh("cpu", ranks=RANKS), rounds=3))
         for trial in trials.values():
             trial.time()
-    return {name: trial.result(cluster) for name, trial in trials.items()}
+    return {name: trial.result(*clusters) for name, trial in trials.items()}
 
 
 def _error(pair: tuple[float, float]) -> float:

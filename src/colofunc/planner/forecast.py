@@ -64,7 +64,8 @@ class Forecast:
 
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         owning = {axis for value in values for axis, place in value.layout.items if getattr(place, "ranks", None)}
-        self.topology = Topology(self.cluster, sizes, [axis for axis in sizes if axis in owning])
+        self._apart = [axis for axis in sizes if axis in owning]
+        self.topology = Topology(self.cluster, sizes, self._apart)
         self.lanes = {leader: self._lane(leader) for leader in self.topology.alike}
         play(list(self.lanes.values()), self.topology)
         self.seconds = max(lane.now for lane in self.lanes.values())
@@ -77,6 +78,12 @@ class Forecast:
         lanes[self.topology.leader[rank]] = lane = self._lane(rank)
         play(list(lanes.values()), self.topology)
         return lane
+
+    def seconds_on(self, cluster: Cluster) -> float:
+        """Of the same programs on other machines of the same kind."""
+        lanes = [self._timed(lane.ledger, cluster) for lane in self.lanes.values()]
+        play(lanes, Topology(cluster, self.plan.sizes, self._apart))
+        return max(lane.now for lane in lanes)
 
     @property
     def peaks(self) -> dict[int, int]:
@@ -95,7 +102,10 @@ class Forecast:
 
     def _lane(self, rank: int) -> Lane:
         ledger = Ledger(self.plan, self.plan.built(rank) if rank else self.first, self.anatomy, rank)
-        hosts = dict.fromkeys(map(self.cluster.host, self.topology.alike[self.topology.leader[rank]]))
+        return self._timed(ledger, self.cluster)
+
+    def _timed(self, ledger: Ledger, cluster: Cluster) -> Lane:
+        hosts = dict.fromkeys(map(cluster.host, self.topology.alike[self.topology.leader[ledger.rank]]))
         host, seconds = max(((host, ledger.seconds(host)) for host in hosts), key=lambda pair: sum(pair[1]))
         return Lane(ledger, host, self._rescaled(ledger, seconds) if self._times else seconds)
 
