@@ -21,7 +21,7 @@ def jobs(monkeypatch, tmp_path, data):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(train, "run", run)
-    monkeypatch.setattr(cf, "launch", lambda fn, nprocs, *args: run(*args))
+    monkeypatch.setattr(cf, "launch", lambda fn, nprocs, *args: [run(*args)])
     Path("a.txt").write_bytes(data.read_bytes())
     Path("short.txt").write_text("a" * 648 + "\n")
     Path("empty.txt").touch()

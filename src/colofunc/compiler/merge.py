@@ -51,7 +51,9 @@ def merge_products(tasks: list[Task], outputs: list[Register | None]) -> list[Ta
         if not _is_linear(task.instruction):
             continue
         *bias, x, weight = task.instruction.args
-        candidates = firsts[source(x), len(bias)]
+        if (key := (source(x), len(bias))) not in firsts:  # a result made before another matmul would wait for it
+            firsts.clear()
+        candidates = firsts[key]
         for first in (first for first in candidates[-4:] if index - first <= _NEAR):
             needed = [preparation(each, first) for each in (weight, *bias)]
             if (

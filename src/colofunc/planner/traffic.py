@@ -16,11 +16,15 @@ def _elements(cut: Cut | None) -> list[int]:
     return [cut.before * length * cut.after for length in cut.lengths]
 
 
+def _scale(part: Part) -> int:
+    """A narrow message starts with one, unless it is in bfloat16."""
+    return max(part.dtype.itemsize, 4) * (part.wire != torch.bfloat16)
+
+
 def _message(part: Part, elements: int, bits: bool = False) -> float:
-    """A narrow message starts with its scale, unless it is in bfloat16."""
     if part.wire is None:
         return elements / 8 if bits and part.dtype == torch.bool else elements * part.dtype.itemsize
-    return elements * part.wire.itemsize + max(part.dtype.itemsize, 4) * (part.wire != torch.bfloat16)
+    return elements * part.wire.itemsize + _scale(part)
 
 
 def sent_by_part(call: Start, rank: int) -> list[float]:

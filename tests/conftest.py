@@ -1,0 +1,7 @@
+import gc
+
+
+def pytest_collection_finish():
+    """torch and transformers leave a million objects that never die, and each full collection would walk them all."""
+    gc.collect()
+    gc.freeze()
