@@ -83,11 +83,14 @@ class Search:
                 heapq.heappush(heap, (share, next(order), made, table, limits))
 
     def _outlines(self, mesh: Plan) -> Iterator[tuple[float, Any]]:
+        if mesh.pp == 1 or "pipeline" not in self.subject.refusals:
+            for layouts, table in self._at(mesh.tp):
+                yield from self._scheduled(replace(mesh, layouts=layouts), table)
+
+    def _scheduled(self, mesh: Plan, table: Table) -> Iterator[tuple[float, Any]]:
         """Microbatches and schedules. The bound is that of equal stages on the fastest rank, with no traffic."""
         refusals, rows = self.subject.refusals, -(-self._training.rows // mesh.dp)
-        if (mesh.pp > 1 and "pipeline" in refusals) or (found := self._at(mesh.tp)) is None:
-            return
-        (layouts, table), grid = found, self._grid(mesh.pp, mesh.dp, mesh.tp)
+        grid = self._grid(mesh.pp, mesh.dp, mesh.tp)
         counts = {*divisors(rows), *(2**power for power in range(rows.bit_length()))}
         for count in [1] if "microbatches" in refusals else sorted(x for x in counts if x <= _MOST_MICROBATCHES):
             times = [layer_times(table, grid, rank, rows / count) for rank in grid.kinds]
@@ -95,7 +98,7 @@ class Search:
             for name, chunks in _SCHEDULES[: None if mesh.pp > 1 and count > 1 else 1]:
                 stages = mesh.pp * (chunks or 1 + (name == "zb-v"))
                 if stages <= min(len(table), _MOST_STAGES):
-                    plan = replace(mesh, layouts=layouts, microbatches=count, schedule=name, chunks=chunks)
+                    plan = replace(mesh, microbatches=count, schedule=name, chunks=chunks)
                     bound = max(count * (forward + backward) / mesh.pp, forward)
                     yield bound, functools.partial(self._sharded, plan, table, grid)
 

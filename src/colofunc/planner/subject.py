@@ -1,5 +1,6 @@
 """All that the search needs to know of a function and its optimizer, found from shapes alone."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,6 +43,9 @@ _FEW_ROWS = 4
 
 def _shapes(abstract: tree.Tree) -> tree.Tree:
     return filled(abstract, [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in values_of(abstract)])
+
+
+_THRIFT = 16  # enough to split a large leaf whose split alone would not pay, and too little for a norm's gain
 
 
 class Subject:
@@ -124,13 +128,16 @@ class Subject:
         except Error:
             self.refusals["pipeline"] = "Its leaves stack several layers, and a stage owns whole leaves."
 
-    def at(self, tp: int) -> tuple[dict[str, P], Table] | None:
-        """The layouts and the layers at a degree of tensor parallelism, unless nothing can be split."""
+    def at(self, tp: int) -> list[tuple[dict[str, P], Table]]:
+        """Layouts at a degree of tensor parallelism, each with its layers: the fastest, and one that holds less."""
+        if tp == 1:
+            return [({}, self._table({}, 1))]
+        rates = Rates.of(self.cluster, tp, max(self._traced.graph.nodes, key=flops).outputs[0].dtype)
+        fast, lean = (tensor_layout(self._traced, "tp", tp, replace(rates, thrift=x)).specs for x in (1, _THRIFT))
+        return [(specs, self._table(specs, tp)) for specs in ([fast] if lean == fast else [fast, lean]) if specs]
+
+    def _table(self, specs: dict[str, P], tp: int) -> Table:
         sizes, traced = {"pp": 1, "dp": min(self._rows, 2), "tp": tp}, self._traced
-        dtype = max(traced.graph.nodes, key=flops).outputs[0].dtype
-        specs = tensor_layout(traced, "tp", tp, Rates.of(self.cluster, tp, dtype)).specs if tp > 1 else {}
-        if tp > 1 and not specs:
-            return None
         if any(node.op in TRANSPOSES for node in traced.graph.nodes):  # a shard_map's shapes follow from the mesh
             traced = self._trace(sizes)
         job = self._job(traced, Shard(specs or None, P("dp"), None), sizes)
@@ -139,4 +146,4 @@ class Subject:
         device = torch.device("cuda", 0) if self.cluster.device(0).overlaps else torch.device("cpu")
         graph = recompute(fuse_kernels(partition(problem).graph, problem.space.sizes, device), job.planned)
         devices = list(dict.fromkeys(host.device for host in self.cluster.hosts))
-        return specs, Table(layers_of(traced, job.planned, graph, self._rows, devices), self.cluster)
+        return Table(layers_of(traced, job.planned, graph, self._rows, devices), self.cluster)

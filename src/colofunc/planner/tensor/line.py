@@ -29,6 +29,7 @@ class Rates:
     memory: float  # bytes a second
     bandwidth: float  # bytes a second that a rank sends
     latency: float  # seconds a collective
+    thrift: float = 1  # how many times over the bytes of a rank's weights count, for when memory is short
 
     @staticmethod
     def of(cluster: Cluster, size: int, dtype: torch.dtype | str) -> "Rates":

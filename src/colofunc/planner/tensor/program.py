@@ -88,7 +88,7 @@ def _add_placements(
     for leaf in repeats.leaves:
         touched[repeats.kinds[leaf.used]] += leaf.used.bytes * (_UPDATE_PASSES if leaf.gradient else 1)
     for kind, options in offered.items():
-        costs = [touched[kind] * line.held(line.layout(p)) / line.rates.memory for p in options]
+        costs = [line.rates.thrift * touched[kind] * line.held(line.layout(p)) / line.rates.memory for p in options]
         ties = [unit * _TIE * index * (kind in touched) for index in range(len(options))]
         columns = [program.add((kind, p), a + b, kind in touched) for p, a, b in zip(options, costs, ties)]
         program.require(columns, [], 1, 1)
