@@ -1,6 +1,7 @@
 """`compile=True`. Inductor takes seconds for a region, so most tests run the traced regions as they are."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -93,6 +94,22 @@ def test_a_donated_cache_is_still_written_in_place():
         total = cf.jit(decode, compile=True, donate_argnums=0)(cache, x)
     assert cf.local(cache).data_ptr() == address
     torch.testing.assert_close(total, decode(torch.zeros(4, 3), x))
+
+
+def test_a_result_that_inductor_passes_through_has_memory_of_its_own():
+    def fn(x, w):
+        hidden = x @ w
+        return hidden * torch.ones_like(hidden) + x @ w.T, hidden @ w
+
+    x, w = normal(4, 3), normal(3, 3)
+    with mock.patch.object(compat, "through_inductor", lambda *_: lambda hidden: [hidden]):  # it may drop the `* 1`
+        compiled = cf.jit(fn, compile=True)
+        assert_close([compiled(x, w), compiled(x, w)], [fn(x, w)] * 2)
+
+
+def test_inductor_keeps_the_nan_of_a_product_with_zero():
+    found = cf.jit(lambda x: x * 0 + 1, compile=True)(torch.tensor([1.0, torch.inf]))
+    assert found.isnan().tolist() == [False, True]
 
 
 def test_what_inductor_cannot_do_is_named(monkeypatch):

@@ -1,5 +1,6 @@
 """A region of a program as one function, which Inductor compiles at its first call and caches on disk."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ Tensor = torch.Tensor
 _OPTIONS = {
     "emulate_precision_casts": True,  # a cast that the program asks for rounds, even if the next op widens again
     "deterministic": True,  # no reduction is chosen by timing, so that replicas keep equal bits
+    "joint_graph_constant_folding": False,  # it takes `x * 0` for 0, and an overflow would not show
 }
 
 
@@ -26,11 +28,16 @@ class Fused:
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         key = (*map(Tensor.stride, tensors), *map(Tensor.get_device, tensors))  # offload may run it on the host too
-        if (compiled := self._compiled.get(key)) is None:
-            if any(x.is_meta for x in tensors):
-                return self._in_turn(*tensors)
-            compiled = self._compiled[key] = self._compile(tensors)
-        return compiled(*tensors)
+        if compiled := self._compiled.get(key):
+            return compiled(*tensors)
+        if any(x.is_meta for x in tensors):
+            return self._in_turn(*tensors)
+        results = (compiled := self._compile(tensors))(*tensors)
+        # Inductor may drop an op that changes nothing, and hand its argument back. It then does so at every call.
+        apart = _apart(results, tensors)
+        shares = any(map(operator.is_not, apart, results))
+        self._compiled[key] = (lambda *tensors: _apart(compiled(*tensors), tensors)) if shares else compiled
+        return apart
 
     def _in_turn(self, *tensors: Tensor) -> list[Tensor]:
         held = dict(zip(self._inputs, tensors))
@@ -57,11 +64,10 @@ class Fused:
             ) from error
 
 
-def _apart(results: list[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
+def _apart(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
     """Copies those that an op, such as a cast to the same dtype, has passed through."""
-    seen = set(map(compat.storage_id, arguments))
-    for index, x in enumerate(results):
-        if compat.storage_id(x) in seen:
-            results[index] = x.clone()
+    seen, apart = set(map(compat.storage_id, arguments)), []
+    for x in results:
+        apart.append(x.clone() if compat.storage_id(x) in seen else x)
         seen.add(compat.storage_id(x))
-    return results
+    return apart
