@@ -187,6 +187,20 @@ def test_a_manifest_that_another_program_got_wrong_is_named(tmp_path, change):
         load(tmp_path)
 
 
+@pytest.mark.parametrize("outer", [[2**40], [2, 2**40]])
+def test_a_huge_factor_is_refused_at_once(tmp_path, outer):
+    save(tmp_path, {"x": torch.ones(2)})
+    huge = {"dtype": "float32", "shape": [2 * sum(outer)], "cuts": [[outer, [1, 1]]], "files": [0, 0] * len(outer)}
+    edit_manifest(tmp_path, tensors={"x": huge})
+    for call in (load, lambda path: manifest.Manifest(path).verify()):
+        with pytest.raises(cf.Error, match=rf"lacks the float32\[{2**40}\] of x that manifest.json lists"):
+            call(tmp_path)
+    edit_manifest(
+        tmp_path, tensors={"x": huge | {"shape": [*huge["shape"], 0], "cuts": [*huge["cuts"], [[]]], "files": []}}
+    )
+    assert load(tmp_path)["x"].shape == (2 * sum(outer), 0)
+
+
 def test_latest_finds_a_checkpoint_that_is_always_saved_to_one_path(tmp_path):
     for name in ("best", "", "best"):
         save(tmp_path / name, numbered(1))

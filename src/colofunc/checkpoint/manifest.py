@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -159,20 +159,32 @@ class Manifest:
 
         return encoding.decode(self._tree, leaf)
 
+    def _piece(self, name: str, indices: Sequence[int]) -> tuple[File, Shape]:
+        """The piece at that place of the grid, once its file's header has confirmed it."""
+        stored, place, box = self.tensors[name], 0, []
+        for cells, index in zip(map(_cells, stored.cuts), indices):
+            place = place * len(cells) + index
+            box.append(cells[index])
+        file, shape = self.file(stored.files[place]), shape_of(tuple(box))
+        if file.entries.get(name) != Entry(stored.dtype, shape).stored():
+            raise damaged(file.path, f"it lacks the {describe(stored.dtype, shape)} of {name} that {NAME} lists")
+        return file, shape
+
     def _pieces(self, name: str, box: Box) -> Iterator[tuple[File, Shape, slices.Overlaps]]:
         """The stored pieces that have a part of the box."""
-        stored, dims = self.tensors[name], []
-        for factors, wanted in zip(stored.cuts, box):
-            cells = enumerate(_cells(factors))
-            dims.append([(index, cell, shared) for index, cell in cells if (shared := slices.overlaps(cell, wanted))])
+        if 0 in (stored := self.tensors[name]).shape:
+            return
+        grid = list(map(_cells, stored.cuts))
+        if any(len(factors) > 1 for factors in stored.cuts):
+            # Listing overlaps takes a step for each index of an outer factor, so a file must vouch for their number.
+            lengths = [shape_of(tuple(cells)) for cells in grid]
+            self._piece(name, [own.index(max(own)) for own in lengths])
+        dims = [
+            [(index, shared) for index, cell in enumerate(cells) if (shared := slices.overlaps(cell, wanted))]
+            for cells, wanted in zip(grid, box)
+        ]
         for parts in itertools.product(*dims):
-            place = 0
-            for factors, (index, _, _) in zip(stored.cuts, parts):
-                place = place * math.prod(map(len, factors)) + index
-            file, shape = self.file(stored.files[place]), shape_of(tuple(cell for _, cell, _ in parts))
-            if file.entries.get(name) != Entry(stored.dtype, shape).stored():
-                raise damaged(file.path, f"it lacks its {describe(stored.dtype, shape)} of {name}")
-            yield file, shape, [shared for *_, shared in parts]
+            yield *self._piece(name, [index for index, _ in parts]), [shared for _, shared in parts]
 
     def _read(self, name: str, box: Box, into: torch.Tensor | None = None) -> torch.Tensor:
         pieces = list(self._pieces(name, box))
