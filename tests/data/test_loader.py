@@ -86,14 +86,27 @@ def test_every_position_resumes_exactly(last, buckets):
         assert take(Loader(dataset, position=position, **options), 2) == batches[number : number + 2]
 
 
-def test_a_rank_reads_only_its_rows_and_talks_to_nobody():
+def test_a_rank_reads_only_its_rows_and_the_first_and_talks_to_nobody():
     def work(mesh):
         read = []
         loader = Loader(range(13), 5, mesh=mesh, shuffle=False, epochs=1, transform=lambda x, _: read.append(x) or x)
         return [cf.local(batch).tolist() for batch in itertools.islice(loader, 9 if cf.rank() else 0)], read
 
     idle, *found = simulate({"dp": 3}, work)
-    assert idle == ([], []) and found == [([[2, 3], [7, 8], [11]], [2, 3, 7, 8, 11]), ([[4], [9], [12]], [4, 9, 12])]
+    assert idle == ([], [])
+    assert found == [([[2, 3], [7, 8], [11]], [2, 3, 0, 7, 8, 11]), ([[4], [9], [12]], [4, 0, 9, 12])]
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_rows_that_differ_only_between_ranks_are_refused(batches):
+    def work(mesh):
+        loader = Loader([[1]] * (2 * batches - 1) + [[1, 2]], 2, mesh=mesh, shuffle=False, epochs=1)
+        if cf.rank() == 0:
+            return len(list(loader))
+        with pytest.raises(cf.Error, match=rf"sample 0 is int64\[1\], but sample {2 * batches - 1} is int64\[2\]"):
+            list(loader)
+
+    assert simulate({"dp": 2}, work) == [batches, None]
 
 
 @pytest.mark.parametrize("last", ["short", "pad"])

@@ -131,7 +131,7 @@ class Loader:
         first = self._shapes.setdefault(draw.length, shapes)
         if (mesh := self._mesh) is None:
             return rows
-        if mesh.size > 1 and shapes != first:  # ranks would disagree on the program, and some might wait for ever
+        if mesh.size > 1 and shapes != first:  # each worker has compared only its own batches
             changes = listing(f"{path}  {first.get(path)} -> {now}" for path, now in shapes.items())
             raise Error(f"Loader(): the samples' shapes have changed:{changes}Pack them, or pass buckets= to pad them.")
 

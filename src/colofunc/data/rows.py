@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -20,6 +21,8 @@ from colofunc.core.spec import Axes, layout_of
 from colofunc.core.tree import Tree
 from colofunc.data.order import Draw
 
+Sample = tuple[list[Tensor], tree.Structure]
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -33,6 +36,7 @@ class Reader:
     axes: Axes
     sizes: dict[str, int]
     at: dict[str, int]
+    _firsts: dict[int | None, tuple[int, Sample]] = field(default_factory=dict)  # of each bucket, with its number
 
     def layout(self, shape: Shape, dims: range) -> Layout:
         return layout_of({axis: dim for axis, dim in self.axes.items() if dim in dims}, shape, self.sizes)
@@ -46,19 +50,26 @@ class Reader:
     def _rows(self, draw: Draw) -> Tree:
         own = self.layout((draw.rows,), range(1)).piece(torch.arange(draw.rows, device="cpu"), self.sizes, self.at)
         real = [row for row in own.tolist() if row < len(draw.samples)]
-        # A rank with no rows reads one, to learn the shapes.
-        read = [self._sample(int(draw.samples[row]), int(draw.epochs[row]), draw.length) for row in real or [0]]
-        (first, structure), numbers = read[0], draw.samples[real or [0]]
-        for number, (leaves, its) in zip(numbers, read):
-            if its != structure or any((x.shape, x.dtype) != (y.shape, y.dtype) for x, y in zip(leaves, first)):
+        read = [self._row(draw, row) for row in real]
+        # Ranks do not talk, so each measures its rows against one sample that all of them have read.
+        known = self._firsts.get(draw.length) or (read[0] if 0 in real else self._row(draw, 0))
+        if math.prod(self.sizes.values()) > 1:  # alone, a rank may have other shapes in each batch
+            self._firsts[draw.length] = known
+        first, (model, structure) = known
+        for number, (leaves, its) in read:
+            if its != structure or any((x.shape, x.dtype) != (y.shape, y.dtype) for x, y in zip(leaves, model)):
                 raise Error(
-                    f"Loader(): sample {numbers[0]} is {_shown(*read[0])}, but sample {number} is "
+                    f"Loader(): sample {first} is {_shown(model, structure)}, but sample {number} is "
                     f"{_shown(leaves, its)}. Pack the samples, or pass buckets= to pad them."
                 )
-        columns = [torch.stack(column)[: len(real)] for column in zip(*(leaves for leaves, _ in read))]
+        columns = [torch.stack(column)[: len(real)] for column in zip(*(leaves for _, (leaves, _) in read or [known]))]
         return structure.unflatten(self._padded(path, x, len(own)) for path, x in zip(tree.paths(structure), columns))
 
-    def _sample(self, number: int, epoch: int, length: int | None) -> tuple[list[Tensor], tree.Structure]:
+    def _row(self, draw: Draw, row: int) -> tuple[int, Sample]:
+        number = int(draw.samples[row])
+        return number, self._sample(number, int(draw.epochs[row]), draw.length)
+
+    def _sample(self, number: int, epoch: int, length: int | None) -> Sample:
         key = int.from_bytes(hashlib.sha256(f"{self.seed} {epoch} {number}".encode()).digest()[:8], "little")
         sequences = () if length is None else self._sequences  # reads samples, so it goes before the seeding
         if get_worker_info():  # a process of its own, so its global generators are ours to set
