@@ -21,7 +21,7 @@ from served import END, greedy, until
 import colofunc as cf
 from colofunc.cli import _parse, main, serve, source
 from colofunc.cli.server import service, web
-from colofunc.inference import sampling
+from colofunc.inference import attention, sampling
 from colofunc.runtime import stopping
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # by the client, of this whole route
@@ -102,6 +102,29 @@ def test_logits_that_are_nan_fail_one_request(server, stream, monkeypatch):
     monkeypatch.setattr(sampling, "read", lambda *_: sampling.Pick(0, float("nan"), {}))
     with pytest.raises(openai.APIError, match="NaN"):
         list(server.client.openai.completions.create(model="tiny", prompt="a", n=2, stream=stream))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_step_that_fails_costs_only_the_running_requests(server, stream, monkeypatch, capsys):
+    def write(*args, real=attention.write_paged):
+        monkeypatch.setattr(attention, "write_paged", real)
+        raise MemoryError("no room")
+
+    def doomed():
+        with pytest.raises(openai.APIError, match="failed with this request in its batch"):
+            list(server.client.openai.completions.create(model="tiny", prompt="a", n=24, stream=stream))
+
+    assert server.client.post("/generation", json={"prompt": "a", "max_tokens": 1}).is_success
+    server.gate.clear()
+    monkeypatch.setattr(attention, "write_paged", write)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(doomed)  # takes every block, so the second waits
+        until(lambda: server.client.health()["waiting"] == 1)
+        second = pool.submit(server.client.post, "/generation", json={"prompt": "b", "max_tokens": 2, "top_k": 1})
+        until(lambda: server.client.health()["waiting"] == 2)
+        server.gate.set()
+        assert first.result() is None and second.result().json() == {"text": "b" + greedy("b", 2)}
+    assert "no room" in capsys.readouterr().err
 
 
 def test_500_requests_from_16_clients_leave_every_block_free(server):

@@ -7,6 +7,7 @@ import pickle
 import queue
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
@@ -142,11 +143,32 @@ class Service:
             for order, request in zip(owners, [self.engine.submit(*item) for item in changes.submitted]):
                 order.requests.append(request)
                 self._by_request[request.id] = order
-        updates = self.engine.step()
+        updates = self._step()
         self.stats = self.engine.stats
         for update in updates if cf.rank() == 0 else ():
             self._by_request[update.request.id].add(update)
         return True
+
+    def _step(self) -> list[Update]:
+        """A failure costs the requests that were running. Several ranks may by then be in different calls, and end."""
+        try:
+            return self.engine.step()
+        except Exception as error:
+            if self._group is not None:
+                raise
+            traceback.print_exc()
+            refusal = Refusal(500, f"The engine failed with this request in its batch: {type(error).__name__}.")
+        if (device := self.engine.mesh.device).type == "cuda":
+            torch.cuda.synchronize(device)  # raises if the GPU can no longer be used
+        # Requests start in their order and the youngest is paused first, so those that were running are the oldest.
+        orders = dict.fromkeys(self._by_request.values())
+        unfinished = [order for order in orders for request in order.requests if not request.done]
+        for order in set(unfinished[: max(self.engine.stats.running, 1)]):
+            for request in order.requests:
+                self.engine.cancel(request)
+            order.tell(refusal)
+        self.engine.free_cache()  # the step may have taken it over, and not given it back
+        return []
 
     def _collect(self) -> tuple[list[Order], _Changes | None]:
         """What the clients have done since the last step, with the order of each new item. Idle, it waits a while."""
