@@ -11,16 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import colofunc as cf
 from colofunc.checkpoint import architecture, huggingface, manifest
 from colofunc.cli import folder, options, pretrained, ranks
 from colofunc.core import tree
-from colofunc.core.layout import Box, Factor
-from colofunc.core.lazy import Lazy
 from colofunc.inference import Engine, Settings
-from colofunc.models.huggingface import viewed
+from colofunc.models.huggingface import from_stored
 
 _CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mixtral": "MixtralForCausalLM"}
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -153,25 +150,6 @@ def _hollow(name: str, settings: dict[str, Any]) -> Any:
 
 
 def _converted(module: Any, stored: dict[str, Any], tokenizer: cf.data.Tokenizer) -> Source:
-    config, views = viewed(module)
-    by_memory = {x.untyped_storage(): stored[name] for name, x in module.named_parameters()}
-    params = tree.map_tensors(lambda view: _lazy_view(by_memory[view.untyped_storage()], view), views)
+    config, params = from_stored(module, stored)
     length, ends = module.config.max_position_embeddings, _tokens(module.config.eos_token_id)
     return Source(config, params, tokenizer, length, ends=ends)
-
-
-def _lazy_view(stored: Lazy, view: Tensor) -> Lazy:
-    """What `view` is of its parameter, of the stored weight. Reading a piece of it reads only that piece."""
-    order = sorted(range(view.dim()), key=lambda dim: -view.stride()[dim])  # its dim for each of the stored ones
-    corner = torch.unravel_index(torch.tensor(view.storage_offset()), stored.shape)
-    parts = [
-        Factor(whole // view.shape[dim], int(first) // view.shape[dim], 1)
-        for dim, whole, first in zip(order, stored.shape, corner)
-    ]
-    source = functools.partial(_read_view, stored, order, parts)
-    return Lazy(tuple(view.shape), stored.dtype, source, f"{stored.origin} {view.storage_offset()}")
-
-
-def _read_view(stored: Lazy, order: list[int], parts: list[Factor], box: Box) -> Tensor:
-    piece = stored.source(tuple((part, *box[dim]) if part.size > 1 else box[dim] for dim, part in zip(order, parts)))
-    return piece.movedim(tuple(range(len(order))), tuple(order)).contiguous()

@@ -1,11 +1,16 @@
 """Hugging Face's weights, in the shapes of our models. It reads the module that it is given, and imports none."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from colofunc.core import tree
 from colofunc.core.errors import Error, listing
+from colofunc.core.layout import Box, Factor
+from colofunc.core.lazy import Lazy
 from colofunc.models import gpt, llama
 
 Params = dict[str, Any]
@@ -19,12 +24,36 @@ def from_huggingface(model: torch.nn.Module) -> tuple[Any, Params]:
     `model` is a `GPT2LMHeadModel`, a `LlamaForCausalLM` or a `MixtralForCausalLM`. A setting that would change the
     logits, and that our models lack, is an error.
     """
-    config, params = viewed(model)
+    config, params = _viewed(model)
     return config, tree.map_tensors(lambda x: x.detach().clone(memory_format=torch.contiguous_format), params)
 
 
-def viewed(model: torch.nn.Module) -> tuple[Any, Params]:
-    """Likewise, but each leaf is a parameter of `model`, or a view: its transpose, or one of its equal parts."""
+def from_stored(model: torch.nn.Module, stored: Mapping[str, Lazy]) -> tuple[Any, Params]:
+    """Likewise for a model on the meta device, whose weights are `stored` by name. They stay lazy."""
+    config, views = _viewed(model)
+    by_memory = {x.untyped_storage(): stored[name] for name, x in model.named_parameters()}
+    return config, tree.map_tensors(lambda view: _lazy_view(by_memory[view.untyped_storage()], view), views)
+
+
+def _lazy_view(stored: Lazy, view: Tensor) -> Lazy:
+    """What `view` is of its parameter, of the stored weight. Reading a piece of it reads only that piece."""
+    order = sorted(range(view.dim()), key=lambda dim: -view.stride()[dim])  # its dim for each of the stored ones
+    corner = torch.unravel_index(torch.tensor(view.storage_offset()), stored.shape)
+    parts = [
+        Factor(whole // view.shape[dim], int(first) // view.shape[dim], 1)
+        for dim, whole, first in zip(order, stored.shape, corner)
+    ]
+    source = functools.partial(_read_view, stored, order, parts)
+    return Lazy(tuple(view.shape), stored.dtype, source, f"{stored.origin} {view.storage_offset()}")
+
+
+def _read_view(stored: Lazy, order: list[int], parts: list[Factor], box: Box) -> Tensor:
+    piece = stored.source(tuple((part, *box[dim]) if part.size > 1 else box[dim] for dim, part in zip(order, parts)))
+    return piece.movedim(tuple(range(len(order))), tuple(order)).contiguous()
+
+
+def _viewed(model: torch.nn.Module) -> tuple[Any, Params]:
+    """Each leaf is a parameter of `model`, or a view: its transpose, or one of its equal parts."""
     convert = {"GPT2LMHeadModel": _gpt, "LlamaForCausalLM": _llama, "MixtralForCausalLM": _llama}
     if (name := type(model).__name__) not in convert:
         raise Error(f"from_huggingface(): expected one of {', '.join(convert)}, not a {name}. {_REMEDY}")
