@@ -73,7 +73,7 @@ def test_a_mesh_fills_the_cluster_and_may_be_of_gpus_that_are_absent():
 
 def test_every_rank_hears_that_nothing_fits():
     def attempt(_):
-        with pytest.raises(cf.Error, match="no plan fits in 9 bytes"):
+        with pytest.raises(cf.Error, match="no plan fits in 9 B "):
             cf.auto(lambda w, x: (w * x).sum(), params=torch.ones(2), batch=torch.ones(2, 2), memory=9)
 
     simulate({"all": 2}, attempt)

@@ -41,7 +41,7 @@ def test_the_command_measures_unequal_hosts_under_a_launcher(tmp_path):
     [
         ("--ranks 0", "from 1 to 256"),
         ("--rounds 0", "from 1 to 1000"),
-        ("--device cuda --ranks 200", "GPUs for 200 ranks"),
+        ("--device cuda --ranks 200", "has 200 ranks for"),
         ("--out absent/cluster.json", "a folder that exists"),
         ("--out .", "must be a file"),
         ("--out notes.txt", "is not a cluster file"),

@@ -74,7 +74,7 @@ def check_scripted(found):
     assert means == pytest.approx(own | {"compute": 86, "step": 200})
     assert found.layers == {"layers/0": pytest.approx((1, 2)), "layers/1": pytest.approx((10, 20))}
     assert (found.steps, found.tokens_per_second, found.rows_per_second) == pytest.approx((2, 12 / 200, 4 / 200))
-    assert found.flops == 2 * 4 * (2 * 3 * 5 + 3 * 5 * 2)
+    assert found.model_flops == 2 * 4 * (2 * 3 * 5 + 3 * 5 * 2)
 
 
 @pytest.mark.parametrize("ops", [False, True])
@@ -158,8 +158,8 @@ def test_results_stay_as_they_are_and_all_ranks_get_one_report(name, tmp_path):
     found, *others = simulate(sizes, work, alike=True)
     assert all(other.to_json() == found.to_json() for other in others)
     tokens, width, hidden = 7 * 5, 12, 25
-    assert found.flops == 6 * tokens * (2 * (4 * width**2 + 2 * width * hidden + 2 * 5 * width) + 11 * width)
-    assert found.utilisation == pytest.approx(found.flops / found.times["step"].most / 19.5e12 / len(found.ranks))
+    assert found.model_flops == 6 * tokens * (2 * (4 * width**2 + 2 * width * hidden + 2 * 5 * width) + 11 * width)
+    assert found.utilisation == pytest.approx(found.model_flops / found.times["step"].most / 19.5e12 / len(found.ranks))
     assert (found.steps, bool(found.times["recompute"].least)) == (2, "remat" in name)
     assert found.times["waiting"].least > 0
 
@@ -186,10 +186,10 @@ def test_live_tensors_are_those_that_the_program_holds_at_its_peak():
     with cf.profile() as found:
         step(state, x)
     assert found.steps == 1 and found.tokens_per_second is None and found.utilisation is None
-    assert found.peak_bytes == sum(found.memory.values()) == sum(each.bytes for each in found.tensors)
+    assert found.peak_bytes == sum(found.by_kind.values()) == sum(each.bytes for each in found.tensors)
     on_meta = peak_bytes(step_programs({}, step, params, x)[0])
     assert found.peak_bytes - on_meta in (0, 8, 16)  # the caller still has the state's counters
-    assert found.memory["parameters"] == 4 * (4 * 64 + 64 * 2) == found.memory["optimizer"] // 64 * 32
+    assert found.by_kind["parameters"] == 4 * (4 * 64 + 64 * 2) == found.by_kind["optimizer"] // 64 * 32
     largest = next(each for each in found.tensors if each.kind == "activations")
     assert (largest.bytes, largest.shape) == (100 * 64 * 4, (100, 64))
     assert largest.source.endswith(f"{__file__}:{loss.__code__.co_firstlineno + 1}")
@@ -230,7 +230,7 @@ def test_gradients_and_updates_in_calls_of_their_own_make_one_step():
     with cf.profile() as evaluating:
         cf.jit(mlp_loss)(mlp_params(), mlp_batch())
     assert training.steps == 2 and training.times["optimizer"].most > 0
-    assert (evaluating.flops, evaluating.times["backward"].most) == (2 * 5 * (3 * 5 + 5 * 2), 0)
+    assert (evaluating.model_flops, evaluating.times["backward"].most) == (2 * 5 * (3 * 5 + 5 * 2), 0)
 
 
 def test_a_long_block_stops_recording_and_says_so():

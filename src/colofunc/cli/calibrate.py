@@ -1,18 +1,17 @@
 """`colofunc calibrate`."""
 
 import argparse
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import colofunc as cf
 from colofunc.cli import ranks
-from colofunc.cli.text import printable
+from colofunc.cli.options import number
+from colofunc.cli.text import say
 from colofunc.planner import Cluster, Link
 
-_MOST_RANKS = 256  # started here
 _CPU_RANKS = 8  # by default, at most
 
 
@@ -22,30 +21,11 @@ def add_parser(commands: Any) -> None:
     )
     parser = commands.add_parser("calibrate", help=about, description=about)
     parser.set_defaults(run=_calibrate)
-    add = parser.add_argument
+    add, rounds = parser.add_argument, number(int, 1, 1000)
     add("--out", "-o", metavar="FILE", default="cluster.json", help="the cluster file (default: cluster.json)")
-    add("--ranks", type=int, help=f"to start on this host (default: one a GPU, else one a core up to {_CPU_RANKS})")
-    add("--device", choices=("cpu", "cuda"), help="(default: cuda if there is a GPU)")
-    add("--rounds", type=int, default=9, help="of measurements, of which the median counts (default: 9)")
+    ranks.add_flags(parser, f"one for each core, up to {_CPU_RANKS}")
+    add("--rounds", metavar="N", type=rounds, default=9, help="of timings, of which the median counts (default: 9)")
     add("--json", action="store_true", help="print the file, in the place of a summary")
-
-
-def _mesh(options: argparse.Namespace) -> cf.Mesh:
-    gpus = torch.cuda.device_count()
-    device = options.device or ("cuda" if gpus else "cpu")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if ranks.already_a_rank():
-        count, here = cf.world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if options.ranks not in (None, count):
-            raise cf.Error(f"--ranks is {options.ranks}, but the launcher started {count}. Leave it out.")
-    else:
-        usual = max(gpus, 1) if device == "cuda" else min(cores, _CPU_RANKS)
-        count = here = usual if options.ranks is None else options.ranks
-        if not 1 <= count <= _MOST_RANKS:
-            raise cf.Error(f"--ranks must be from 1 to {_MOST_RANKS}, not {count}.")
-    if device == "cuda" and here > gpus:
-        raise cf.Error(f"This host has {gpus} GPUs for {here} ranks. Start one rank a GPU, or pass --device cpu.")
-    return cf.Mesh(device, ranks=count)
 
 
 def _check_target(path: Path) -> None:
@@ -79,18 +59,12 @@ def _summary(found: Cluster) -> str:
     return "\n".join(lines)
 
 
-def _measure(mesh: cf.Mesh, rounds: int) -> Cluster:
-    return cf.planner.calibrate(mesh, rounds=rounds)
-
-
 def _calibrate(options: argparse.Namespace) -> None:
-    if not 1 <= options.rounds <= 1000:
-        raise cf.Error(f"--rounds must be from 1 to 1000, not {options.rounds}.")
-    mesh, path = _mesh(options), Path(options.out)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    mesh, path = ranks.from_flags(options, min(cores, _CPU_RANKS)), Path(options.out)
     ranks.on_rank_0(mesh, lambda: _check_target(path))
-    found = ranks.run(mesh, _measure, mesh, options.rounds)
-    if cf.rank() == 0:  # first, so that a full disk loses nothing
-        print(found.to_json() if options.json else printable(_summary(found)))
+    found = ranks.run(mesh, functools.partial(cf.planner.calibrate, mesh, rounds=options.rounds))
+    say(found.to_json() if options.json else _summary(found))  # first, so that a full disk loses nothing
     ranks.on_rank_0(mesh, lambda: found.save(path))
-    if cf.rank() == 0 and not options.json:
-        print(printable(f"Wrote {path}."))
+    if not options.json:
+        say(f"Wrote {path}.")

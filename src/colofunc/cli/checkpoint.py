@@ -12,6 +12,7 @@ import colofunc as cf
 from colofunc.checkpoint import encoding, manifest
 from colofunc.checkpoint.loading import open_source
 from colofunc.core.errors import describe, listing
+from colofunc.planner.output import escaped
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -31,7 +32,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _print(line: str) -> None:
-    print("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line))
+    print(escaped(line))
 
 
 def _size(count: int) -> str:

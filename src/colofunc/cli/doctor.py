@@ -19,7 +19,7 @@ import torch
 
 import colofunc as cf
 from colofunc.cli import checks, options, ranks
-from colofunc.cli.report import say
+from colofunc.cli.text import say
 from colofunc.runtime import world
 
 _PACKAGES = ("colofunc", "torch", "triton", "transformers", "fastapi")
@@ -31,10 +31,8 @@ def add_parser(commands: Any) -> None:
     about = "Report the environment, and check each collective, transform and kernel against one device."
     parser = commands.add_parser("doctor", help=about, description=about)
     parser.set_defaults(run=_doctor)
-    add = parser.add_argument
-    count, seconds = options.number(int, 1, 256), options.number(float, 1, 86400)
-    add("--ranks", metavar="N", type=count, help="local ones to start (default: one for each GPU, or the launcher's)")
-    add("--device", choices=("cuda", "cpu"), help="(default: cuda if this host has a GPU)")
+    ranks.add_flags(parser, "1")
+    add, seconds = parser.add_argument, options.number(float, 1, 86400)
     add("--only", metavar="TEXT", nargs="+", default=[""], help="run the checks whose names contain one of these")
     add("--timeout", metavar="SECONDS", type=seconds, default=120.0, help="for each check (default: 120)")
 
@@ -43,15 +41,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
     os.environ["COLOFUNC_TIMEOUT"] = str(arguments.timeout)
     if not ranks.already_a_rank() and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         os.environ.update(_from_slurm() | dict(os.environ))
-    launched, gpus = ranks.already_a_rank(), torch.cuda.device_count()
-    device = arguments.device or ("cuda" if gpus else "cpu")
-    count = arguments.ranks or (cf.world_size() if launched else max(gpus, 1))
-    if launched and count != cf.world_size():
-        raise cf.Error(f"--ranks is {count}, but the launcher started {cf.world_size()}. Leave it out.")
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else count
-    if device == "cuda" and local > gpus:
-        raise cf.Error(f"This host has {local} ranks for {gpus} GPUs. Start one for each, or give --device cpu.")
-    mesh = cf.Mesh(device, dp=count)
+    mesh = ranks.from_flags(arguments, 1)
     ranks.run(mesh, examine, mesh, arguments.only, arguments.timeout)
 
 

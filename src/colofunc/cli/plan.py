@@ -9,10 +9,10 @@ import torch
 import colofunc as cf
 from colofunc.cli.options import number
 from colofunc.cli.shapes import PRESETS, shapes_of
-from colofunc.cli.text import printable
+from colofunc.cli.text import say
 from colofunc.core import tree
 from colofunc.planner import DEVICES, LINKS, Cluster, Prediction
-from colofunc.planner.prediction import size
+from colofunc.planner.output import aligned, size
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
 _OF_CLUSTER: dict[str, Any] = {"device": "h100", "hosts": 1, "gpus": 8, "within": None, "between": None}
@@ -76,12 +76,8 @@ def _plan(options: argparse.Namespace) -> None:
         print(json.dumps(about | {"length": model.length, "plans": plans}, indent=2))
         return
     title = f"{options.model}: {count:,} params, {len(tokens)} rows of {model.length} tokens, on {cluster}"
-    rows = [_COLUMNS, *map(_cells, plans)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    print(
-        printable("\n".join([title, "", *table, "", "These are predictions. The first plan is:", "", plans[0]["code"]]))
-    )
+    table = aligned([_COLUMNS, *map(_cells, plans)], "<" * len(_COLUMNS))
+    say("\n".join([title, "", *table, "", "These are predictions. The first plan is:", "", plans[0]["code"]]))
 
 
 def _record(prediction: Prediction, tokens: float, first: list[str]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +12,9 @@ from tqdm import tqdm
 
 import colofunc as cf
 from colofunc.cli import curve, folder
-from colofunc.cli.text import printable
+from colofunc.cli.text import say
 
 _SYNC_EVERY = 20  # steps, on a GPU: reading a metric makes the host wait for the device
-
-tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is killed would leak
-
-
-def say(text: str) -> None:
-    if cf.rank() == 0:
-        tqdm.write(printable(text))
-        print(end="", flush=True)
 
 
 def records(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import colofunc as cf
 from colofunc.cli import options, ranks, source
-from colofunc.cli.report import say
+from colofunc.cli.text import say
 from colofunc.runtime import world
 from colofunc.runtime.agreement import together
 

@@ -9,8 +9,8 @@ from typing import Any
 import colofunc as cf
 from colofunc.cli import folder, options, ranks, train
 from colofunc.cli.job import Job, plan
-from colofunc.cli.report import say
 from colofunc.cli.settings import Settings
+from colofunc.cli.text import say
 
 
 def add_parser(commands: Any) -> None:

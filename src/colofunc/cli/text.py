@@ -1,7 +1,14 @@
 """Text out, safe for a terminal."""
 
 import sys
+import threading
 import unicodedata
+
+from tqdm import tqdm
+
+import colofunc as cf
+
+tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is killed would leak
 
 
 def printable(text: str) -> str:
@@ -14,3 +21,10 @@ def printable(text: str) -> str:
 
     encoding = sys.stdout.encoding or "utf-8"
     return "".join(map(shown, text)).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str) -> None:
+    """Rank 0 prints it, above any progress bar."""
+    if cf.rank() == 0:
+        tqdm.write(printable(text))
+        print(end="", flush=True)

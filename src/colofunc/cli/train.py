@@ -13,8 +13,9 @@ import colofunc as cf
 from colofunc.cli import model as ours
 from colofunc.cli import pretrained, recipe
 from colofunc.cli.job import Job
-from colofunc.cli.report import Report, say
+from colofunc.cli.report import Report
 from colofunc.cli.settings import OUR_MODELS
+from colofunc.cli.text import say
 
 
 def run(job: Job, deadline: float | None) -> None:

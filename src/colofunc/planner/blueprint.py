@@ -127,6 +127,14 @@ def _call_blueprint(
     return Blueprint(job, mesh.shape, device, trained)
 
 
+def abstracted(caller: str, params: Any, *others: Any) -> tuple[Any, ...]:
+    """The arguments with Values for their tensors. `params` may be a builder."""
+    builder, params = run_builder(params, 0, Mesh(META))
+    (call := Call((None if builder else params, *others))).check(caller)
+    params, *rest = call.abstract()[0]
+    return builder.result if builder else params, *rest
+
+
 def _shapes(params: Any, mesh: Mesh) -> Tree:
     if not callable(params) or isinstance(params, torch.nn.Module):
         return params

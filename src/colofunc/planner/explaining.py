@@ -21,8 +21,8 @@ from colofunc.planner.blueprint import Blueprint
 from colofunc.planner.explanation import Collective, Explanation, Flops, Leaf, Memory, Span
 from colofunc.planner.forecast import ClusterLike, Forecast, Times
 from colofunc.planner.ledger import Ledger, phase_in
+from colofunc.planner.output import size
 from colofunc.planner.simulation import Lane
-from colofunc.planner.text import size
 from colofunc.planner.traffic import bytes_sent, sent_by_part, whole_bytes
 
 _POINTS = 4000  # of the memory curve

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from colofunc.planner import page, text
-from colofunc.planner.hardware import write_text
+from colofunc.planner.output import write_text
 from colofunc.schedules import Schedule
 
 

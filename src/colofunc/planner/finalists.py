@@ -9,8 +9,9 @@ from colofunc.api.train import train_step
 from colofunc.compiler.budget import BudgetTooSmall
 from colofunc.core.errors import Error
 from colofunc.planner.forecast import Forecast
+from colofunc.planner.output import size
 from colofunc.planner.plan import Plan
-from colofunc.planner.prediction import Prediction, size
+from colofunc.planner.prediction import Prediction
 from colofunc.planner.search import Search
 
 _LISTED = 10  # plans that are returned

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from colofunc.core.errors import Error, check_count
+from colofunc.planner.output import write_text
 
 _MOST_DEVICES = 1 << 20
 _MOST_FILE_BYTES = 1 << 24
@@ -235,20 +236,3 @@ def _read(kind: Any, entry: Any, where: str) -> Any:
         return kind(**given)
     except Error as error:
         raise Error(f"{where}: {error}") from None
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Whatever happens, the file has all of the old text or all of the new."""
-    target = os.path.realpath(path)
-    draft = f"{target}.{os.getpid()}.partial"
-    try:
-        if os.path.exists(target) and not os.path.isfile(target):  # a pipe or a terminal must not be replaced
-            draft = target
-        with open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-        if draft != target:
-            os.replace(draft, target)
-    except OSError as error:
-        if draft != target and os.path.exists(draft):
-            os.remove(draft)
-        raise Error(f"Cannot write {path}: {error.strerror}.") from None

@@ -15,6 +15,7 @@ from colofunc.planner.estimate import Estimate, Training, microbatch_rows
 from colofunc.planner.grid import Grid
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.layers import Layers, Table
+from colofunc.planner.output import size
 from colofunc.planner.plan import Plan
 from colofunc.planner.presets import cluster_for
 
@@ -32,14 +33,6 @@ class Prediction:
     def __str__(self) -> str:
         figures = f"{self.seconds:.3g} s a step, and {size(self.peak_bytes)} on the fullest rank"
         return f"# Predicted: {figures}.\n{self.plan}"
-
-
-def size(count: float) -> str:
-    """
-    >>> size(1_500_000), size(12)
-    ('1.43 MiB', '12 bytes')
-    """
-    return amount(int(count)).rpartition("(")[2].rstrip(")")
 
 
 def prediction_of(estimate: Estimate, table: Table, budget: int | None, limits: Any = 0) -> Prediction:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from colofunc.api import terms
-from colofunc.api.building import run_builder
 from colofunc.api.call import Call, filled, values_of
 from colofunc.api.function import Function, opened
 from colofunc.api.jit import loss_of
@@ -25,6 +24,7 @@ from colofunc.graph.cost import flops
 from colofunc.graph.ir import Value
 from colofunc.graph.microbatch import TRANSPOSES
 from colofunc.partition.partition import partition
+from colofunc.planner.blueprint import META, abstracted
 from colofunc.planner.estimate import Training
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.layers import Table
@@ -37,15 +37,12 @@ from colofunc.transforms.remat import Remat
 from colofunc.transforms.shard import Shard
 from colofunc.transforms.zero import Zero
 
-_META = torch.device("meta")
 _FEW_ROWS = 4
+_THRIFT = 16  # enough to split a large leaf whose split alone would not pay, and too little for a norm's gain
 
 
 def _shapes(abstract: tree.Tree) -> tree.Tree:
-    return filled(abstract, [torch.empty(x.shape, dtype=x.dtype, device=_META) for x in values_of(abstract)])
-
-
-_THRIFT = 16  # enough to split a large leaf whose split alone would not pay, and too little for a norm's gain
+    return filled(abstract, [torch.empty(x.shape, dtype=x.dtype, device=META) for x in values_of(abstract)])
 
 
 class Subject:
@@ -59,12 +56,8 @@ class Subject:
                 f"auto(): the function is already under {type(own[0]).__name__.lower()}(), which auto chooses for "
                 "itself. Remove it. To keep accumulate(per_microbatch=True), apply it to what auto returns."
             )
-        builder, params = run_builder(args[0], 0, Mesh(_META))
-        call = Call((None if builder else params, *args[1:]))
-        call.check("auto()")
-        params, *others = call.abstract()[0]
-        self.args = _shapes((builder.result if builder else params, *others))
-        if not (lengths := [x.shape[0] for x in values_of(others[0]) if x.shape]) or not all(lengths):
+        self.args = _shapes(args := abstracted("auto()", *args))
+        if not (lengths := [x.shape[0] for x in values_of(args[1]) if x.shape]) or not all(lengths):
             raise Error("auto(): batch= must hold tensors with rows, at the size of a whole step's batch.")
         self.rows = min((length for length in lengths if length > 1), default=1)
 
@@ -88,7 +81,7 @@ class Subject:
 
         params, batch, *rest = self.args
         args, _ = Call((params, tree.map_tensors(fewer, batch), *rest)).abstract()
-        fn, mesh = wrapped(self._plain, self._transforms), Mesh(_META, **{"pp": 1, "dp": 1, "tp": 1} | sizes)
+        fn, mesh = wrapped(self._plain, self._transforms), Mesh(META, **{"pp": 1, "dp": 1, "tp": 1} | sizes)
         return trace(fn, args, {}, mesh, seeded=True, objective=loss_of(self.has_aux))
 
     def _training(self) -> Training:
@@ -97,7 +90,7 @@ class Subject:
 
         shown = [Value(x.used.shape, x.used.dtype) if x.gradient else None for x in self._traced.arguments]
         trained = filled(Call(self.args).abstract()[0][0], shown, statics=False)
-        traced = trace(first_update, (trained, trained), {}, Mesh(_META, pp=1, dp=1, tp=1), seeded=True, role="update")
+        traced = trace(first_update, (trained, trained), {}, Mesh(META, pp=1, dp=1, tp=1), seeded=True, role="update")
         updates, moments = map(values_of, traced.result)
         if terms.per_rank(traced.result[1]):
             self.refusals["zero"] = "The optimizer reads each rank's own gradient."
@@ -118,7 +111,7 @@ class Subject:
         sizes = {"pp": 1, "dp": 1, "tp": 1}
         job = self._job(self._traced, Accumulate(2, False), sizes)
         try:
-            if self._rows > 1 and (node := job.build(sizes, 0, _META).undivided):
+            if self._rows > 1 and (node := job.build(sizes, 0, META).undivided):
                 self.refusals["microbatches"] = f"An op before {node.origin.source} needs all the rows."
         except Error as error:
             self.refusals["microbatches"] = str(error).removeprefix("accumulate(): ").partition(". ")[0] + "."

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colofunc.planner.anatomy import pattern
+from colofunc.planner.output import aligned, escaped, scaled, size
 
 if TYPE_CHECKING:
     from colofunc.planner.explanation import Explanation
@@ -21,27 +22,12 @@ class Table(NamedTuple):
     figures: int  # how many of the last columns are numbers
 
 
-def _scaled(value: float, base: int, units: Sequence[str]) -> str:
-    power = 0
-    while value >= 999.5 and power + 1 < len(units):
-        value, power = value / base, power + 1
-    return f"{value:.{3 if value < 999.5 else 6}g} {units[power]}".strip()
-
-
-def size(count: float) -> str:
-    """
-    >>> size(512), size(3 << 29)
-    ('512 B', '1.5 GiB')
-    """
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
-
-
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+    return scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
 
 
 def _flops(count: float) -> str:
-    return _scaled(count, 1000, ("", "k", "M", "G", "T", "P", "E")) if count else "-"
+    return scaled(count, 1000, ("", "k", "M", "G", "T", "P", "E")) if count else "-"
 
 
 def _short(source: str) -> str:
@@ -138,18 +124,11 @@ def _layouts(layouts: Sequence[str | None], in_layers: bool) -> list[str]:
     return [f"{layout.partition(' on ')[0]} by stage" if in_layers and " on " in layout else layout for layout in shown]
 
 
-def _safe(text: str) -> str:
-    """A name cannot steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
 def _printed(table: Table) -> list[str]:
-    rows = [[*map(_safe, row)] for row in (table.header, *table.rows[:_ROWS]) if row]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    sides = "<" * (len(widths) - table.figures) + ">" * table.figures
-    lines = ["  " + "  ".join(f"{x:{side}{width}}" for x, side, width in zip(row, sides, widths)) for row in rows]
-    more = [f"  ... and {len(table.rows) - _ROWS} more, which .save('plan.html') shows"] * (len(table.rows) > _ROWS)
-    return ["", _safe(table.title), *lines, *more]
+    sides = "<" * (len(table.rows[0]) - table.figures) + ">" * table.figures
+    lines = aligned([row for row in (table.header, *table.rows[:_ROWS]) if row], sides)
+    lines += [f"... and {len(table.rows) - _ROWS} more, which .save('plan.html') shows"] * (len(table.rows) > _ROWS)
+    return ["", escaped(table.title), *(f"  {line}" for line in lines)]
 
 
 def schedule_line(found: "Explanation") -> str:
@@ -159,12 +138,12 @@ def schedule_line(found: "Explanation") -> str:
 
 
 def summary(found: "Explanation") -> str:
-    lines = [_safe(heading(found)), *(f"  {name:13}{value}" for name, value in headline(found))]
-    lines += [f"  Warning: {_safe(warning)}" for warning in found.warnings]
+    lines = [escaped(heading(found)), *(f"  {name:13}{value}" for name, value in headline(found))]
+    lines += [f"  Warning: {escaped(warning)}" for warning in found.warnings]
     for table in (*shares(found), *details(found)):
         lines += _printed(table) if table.rows else []
     if found.fallbacks:
-        lines += ["", "Ops with no rule, which run whole on every rank", *(f"  {_safe(x)}" for x in found.fallbacks)]
+        lines += ["", "Ops with no rule, which run whole on every rank", *(f"  {escaped(x)}" for x in found.fallbacks)]
     if len(found.schedule.placement) * found.schedule.microbatches > 1:
         lines += ["", f"Schedule: {schedule_line(found)}"]
         if sum(map(len, found.schedule.rows)) <= _SCHEDULED:

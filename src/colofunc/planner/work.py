@@ -10,7 +10,7 @@ from colofunc.graph.ir import Node, Value, name_of, replace_values, viewed
 from colofunc.partition.route import move_of
 from colofunc.planner.hardware import Device
 
-LOOKUPS = ("index", "colofunc::take", "colofunc::pick")  # they read only what they give
+_LOOKUPS = ("index", "colofunc::take", "colofunc::pick")  # they read only what they give
 
 
 class Work(NamedTuple):
@@ -20,13 +20,12 @@ class Work(NamedTuple):
     ops: int = 1  # kernels
     attention: float = 0  # for attention, the share of its FLOPs that a causal mask leaves
 
-    def time(self, device: Device, parts: float = 1) -> float:
-        """Of one of `parts` equal pieces of it."""
+    def time(self, device: Device) -> float:
         arithmetic = self.flops * (self.attention / device.attention if self.attention else 1)
-        return device.time(flops=arithmetic / parts, bytes=self.bytes / parts, dtype=self.dtype, ops=self.ops)
+        return device.time(flops=arithmetic, bytes=self.bytes, dtype=self.dtype, ops=self.ops)
 
 
-def local(node: Node, sizes: Sizes, at: At) -> Node:
+def _local(node: Node, sizes: Sizes, at: At) -> Node:
     """A node of a partitioned graph, on the pieces of the rank at `at`. An axis that `at` lacks counts as index 0."""
 
     def piece(value: Value) -> Value:
@@ -36,15 +35,12 @@ def local(node: Node, sizes: Sizes, at: At) -> Node:
     return Node(node.op, replace_values(node.args, piece), kwargs, replace_values(node.result, piece), node.origin)
 
 
-def work_of(node: Node, sizes: Sizes | None = None, at: At | None = None) -> Work:
-    """At global shapes; or, with the `sizes` of a partitioned graph's axes, of one run on one rank.
-
-    Views are free, and what communicates is timed by `network`.
-    """
+def work_of(node: Node, sizes: Sizes, at: At | None = None) -> Work:
+    """Of one run of a partitioned graph's node, on one rank. Views are free, and `network` times what communicates."""
     if viewed(node.outputs[0]) is not node.outputs[0] or move_of(node) not in (None, "accumulate", "concatenate"):
         return Work(ops=0)
-    own, name = local(node, sizes, at or {}) if sizes else node, name_of(node.op)
-    read = own.outputs if name in LOOKUPS else own.inputs
+    own, name = _local(node, sizes, at or {}), name_of(node.op)
+    read = own.outputs if name in _LOOKUPS else own.inputs
     touched = sum(value.bytes for value in (*read, *own.outputs))
     if not (count := flops(own)):
         return Work(0, touched)

@@ -7,7 +7,8 @@ from typing import Any
 from colofunc.api.compiled import profiler
 from colofunc.core.errors import Error
 from colofunc.core.mesh import rank
-from colofunc.planner.hardware import Cluster, write_text
+from colofunc.planner.hardware import Cluster
+from colofunc.planner.output import write_text
 from colofunc.planner.presets import DEVICES, cluster_for
 from colofunc.planner.profiling.account import account_of
 from colofunc.planner.profiling.clocks import shift_to_first_rank
@@ -89,7 +90,7 @@ def profile(
     >>> with cf.profile() as found:
     ...     for _ in range(4):
     ...         state, metrics = step(state, batch)
-    >>> found.steps, found.flops, found.times["waiting"].most
+    >>> found.steps, found.model_flops, found.times["waiting"].most
     (3, 256, 0.0)
 
     The first step warms up, and is not counted unless it is the only one. `print(found)` gives the report.

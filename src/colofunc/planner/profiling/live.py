@@ -20,7 +20,7 @@ class Tensors(NamedTuple):
     """Tensors of one shape that come from one place, and are alive at the peak."""
 
     bytes: int  # of them all
-    number: int
+    count: int  # type: ignore[assignment]
     shape: Shape  # of this rank's piece
     dtype: torch.dtype
     kind: str

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from colofunc.core.errors import describe
 from colofunc.planner.hardware import Device
+from colofunc.planner.output import aligned, size
 from colofunc.planner.profiling.account import Account
 from colofunc.planner.profiling.live import Tensors
-from colofunc.planner.text import size
 
 _SHOWN = 10  # groups of tensors
 _COMPUTE = ("forward", "backward", "recompute")
@@ -36,12 +36,12 @@ class Report:
     ranks: list[dict[str, float]]  # each rank's times, and its "peak_bytes"
     tokens_per_second: float | None
     rows_per_second: float | None
-    flops: int  # of the model, in a step of all ranks
+    model_flops: int  # in a step of all ranks
     utilisation: float | None  # the share of the ranks' peak FLOP/s that those come to
     layers: dict[str, tuple[float, float]]  # forward and backward, as `explain` takes them in `times=`
     fullest_rank: int
     peak_bytes: int  # of its tensors
-    memory: dict[str, int]  # those bytes, by kind
+    by_kind: dict[str, int]  # those bytes
     tensors: list[Tensors]  # and the largest of them
 
     def to_json(self) -> str:
@@ -52,7 +52,7 @@ class Report:
         return json.dumps(found, indent=2)
 
     def __repr__(self) -> str:
-        step, rate = self.times["step"], self.flops / self.times["step"].most / len(self.ranks)
+        step, rate = self.times["step"], self.model_flops / self.times["step"].most / len(self.ranks)
         speeds = [f"{step.most * 1e3:,.2f} ms a step"]
         if self.tokens_per_second or self.rows_per_second:
             unit = "tokens" if self.tokens_per_second else "rows"
@@ -67,35 +67,28 @@ class Report:
                 share, name = f"{x.mean / step.mean:.0%}", "  " * (name in _COMPUTE) + name
                 times.append([name, mean, share, least, str(x.least_rank), most, str(x.most_rank)])
         tensors = [
-            [x.kind, size(x.bytes), f"{x.number} x", describe(x.dtype, x.shape), _printable(x.source)]
+            [x.kind, size(x.bytes), f"{x.count} x", describe(x.dtype, x.shape), _short(x.source)]
             for x in self.tensors[:_SHOWN]
         ]
-        kinds = ", ".join(f"{kind} {size(count)}" for kind, count in self.memory.items())
+        kinds = ", ".join(f"{kind} {size(count)}" for kind, count in self.by_kind.items())
         lines = [
             f"{self.steps} step{'s' * (self.steps > 1)} on {len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}: "
             + ", ".join(speeds),
             "",
-            *_aligned(times, left={0}),
+            *aligned(times, "<>>>>>>"),
             "",
             f"Tensors at the peak of rank {self.fullest_rank}: {size(self.peak_bytes)}",
             f"  {kinds}",
             "",
-            *(f"  {line}" for line in _aligned(tensors, left={0, 3, 4})),
+            *(f"  {line}" for line in aligned(tensors, "<>><<")),
         ]
         return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
+def _short(source: str) -> str:
     """With a file's name in the place of its path."""
-    op, at, line = text.partition(" at ")
-    text = op + at + os.path.basename(line)
-    return text if text.isprintable() else repr(text)
-
-
-def _aligned(rows: list[list[str]], left: set[int]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    pads = [str.ljust if index in left else str.rjust for index in range(len(widths))]
-    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip() for row in rows]
+    op, at, line = source.partition(" at ")
+    return op + at + os.path.basename(line)
 
 
 def fields_of(
@@ -126,11 +119,11 @@ def fields_of(
         "ranks": [own | {"peak_bytes": account.peak_bytes} for own, account in zip(ranks, accounts)],
         "tokens_per_second": (tokens or first.tokens) / seconds or None,
         "rows_per_second": first.rows / seconds or None,
-        "flops": flops,
+        "model_flops": flops,
         "utilisation": flops / seconds / peaks if peaks else None,
         "layers": layers,
         "fullest_rank": fullest,
         "peak_bytes": accounts[fullest].peak_bytes,
-        "memory": dict(sorted(accounts[fullest].memory.items(), key=lambda item: -item[1])),
+        "by_kind": dict(sorted(accounts[fullest].memory.items(), key=lambda item: -item[1])),
         "tensors": accounts[fullest].tensors,
     }

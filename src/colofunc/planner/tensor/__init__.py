@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from colofunc.api.building import run_builder
-from colofunc.api.call import Call
 from colofunc.api.function import Function, opened
 from colofunc.api.jit import loss_of
 from colofunc.compiler.tracing import Traced, trace, wrapped
@@ -19,6 +17,7 @@ from colofunc.core.errors import Error, check_count
 from colofunc.core.mesh import Mesh
 from colofunc.core.spec import P
 from colofunc.graph.cost import flops
+from colofunc.planner.blueprint import META, abstracted
 from colofunc.planner.hardware import Cluster
 from colofunc.planner.presets import cluster_for
 from colofunc.planner.tensor.globs import as_globs, spec_of
@@ -28,7 +27,6 @@ from colofunc.planner.tensor.repeats import Repeats
 
 __all__ = ["Rates", "layouts", "tensor_layout", "trace_loss"]
 
-_META = torch.device("meta")
 _MOST_RANKS = 1 << 16
 
 
@@ -40,11 +38,8 @@ class TensorLayout(NamedTuple):
 def trace_loss(fn: Function, params: Any, batch: Any, *rest: Any, has_aux: bool = False) -> Traced:
     """The graph of `fn` and its gradient, under `fn`'s `precision` and `freeze`."""
     plain, transforms = opened("layouts()", fn)
-    builder, params = run_builder(params, 0, Mesh(_META))
-    (call := Call((None if builder else params, batch, *rest))).check("layouts()")
-    params, *others = call.abstract()[0]
-    args = (builder.result if builder else params, *others)
-    return trace(wrapped(plain, transforms), args, {}, Mesh(_META), seeded=True, objective=loss_of(has_aux))
+    args = abstracted("layouts()", params, batch, *rest)
+    return trace(wrapped(plain, transforms), args, {}, Mesh(META), seeded=True, objective=loss_of(has_aux))
 
 
 def tensor_layout(traced: Traced, axis: str, size: int, rates: Rates) -> TensorLayout:
