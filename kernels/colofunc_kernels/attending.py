@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from colofunc_kernels.common import wide, wide_dtype
 from colofunc_kernels.launching import capability
 
 
@@ -39,10 +40,6 @@ def fits_tiles(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return small and q.dtype == k.dtype == v.dtype and capability(q.device) >= (8, 0)
 
 
-def wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A bool mask as one to add."""
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else mask
@@ -52,7 +49,7 @@ def outputs_for(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Positions come before heads in memory, as in torch's kernels: joining the heads then copies nothing."""
     batch, heads, length, _ = q.shape
     out = torch.empty_permuted((batch, heads, length, v.shape[3]), (0, 2, 1, 3), dtype=q.dtype, device=q.device)
-    return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    return out, q.new_empty(q.shape[:3], dtype=wide_dtype(q))
 
 
 def averaged(scores: Tensor, v: Tensor, unseen: float) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofunc_kernels import attending
-from colofunc_kernels.attending import wide
 from colofunc_kernels.choice import Maker, kernel
+from colofunc_kernels.common import wide
 
 # int32 [batch or 1, length, 2]: the first key that each query sees and one past its last; and the same for each key.
 Spans = tuple[Tensor, Tensor]

@@ -215,7 +215,7 @@ def linear_cross_entropy(
         return torch.compiler.disable(linear_cross_entropy)(x, weight, targets, bias=bias, **options)
     x, weight, bias = _checked(x, weight, bias, chunk)
     shape = (*x.shape[:-1], len(weight))
-    losses.check_options("linear_cross_entropy", targets, shape, ignore_index, reduction, start, group)
+    losses.check_options("linear_cross_entropy", targets, shape, reduction, start, group)
     if group is None:
         if not all(is_plain(each) for each in (x, weight, bias, targets) if each is not None):
             return losses.unfused(F.linear(x, weight, bias), targets, ignore_index, reduction)

@@ -103,9 +103,7 @@ def reduced(losses: Tensor, targets: Tensor, ignore_index: int, reduction: str) 
     return losses.sum() / (targets != ignore_index).sum() if reduction == "mean" else losses.sum()
 
 
-def check_options(
-    caller: str, targets: Tensor, shape: tuple[int, ...], ignore_index: int, reduction: str, start: Any, group: Any
-) -> None:
+def check_options(caller: str, targets: Tensor, shape: tuple[int, ...], reduction: str, start: Any, group: Any) -> None:
     """`shape` is that of the logits."""
     check_indices(caller, "targets", targets)
     check_shapes(caller, shape[:-1], targets=targets)
@@ -151,7 +149,7 @@ def cross_entropy(
     They all get the whole vocabulary's loss.
     """
     check_floats("cross_entropy", "logits", logits)
-    check_options("cross_entropy", targets, logits.shape, ignore_index, reduction, start, group)
+    check_options("cross_entropy", targets, logits.shape, reduction, start, group)
     if group is None and is_plain(targets):
         check_targets("cross_entropy", targets, logits.shape[-1], ignore_index)
     if group is None and not cross_entropy_forward.chosen(logits, targets):

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colofunc_kernels import attending
-from colofunc_kernels.attending import wide
 from colofunc_kernels.choice import Maker, kernel
+from colofunc_kernels.common import wide
 from colofunc_kernels.patterns import Fixed, Pattern, table
 
 _ELEMENTS = {True: 1 << 19, False: 1 << 26}  # of scores and gathered keys at once: a CPU's cache, and elsewhere

@@ -40,10 +40,9 @@ def register_rule(op: Any, rule: tuple[Labels, Labels] | Callable[..., tuple[Lab
             return [label if length == lengths.get(label) else None for label, length in zip(labels, value.shape)]
 
         given = iter(map(dims, node.outputs, outputs))
-        results = node.result if isinstance(node.result, tuple) else (node.result,)
         # The op cannot know which piece to make of a dim that only its outputs have.
         known = {label for labels in inputs for label in labels}
-        made = [[label if label in known else None for label in next(given)] if value else [] for value in results]
+        made = [[label if label in known else None for label in next(given)] if x else [] for x in node.results]
         return Rule(list(map(dims, node.inputs, inputs)), made)
 
     makers[name_of(overload)] = make

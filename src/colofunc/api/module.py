@@ -13,6 +13,7 @@ from colofunc.core import tree
 from colofunc.core.errors import Error, listing
 from colofunc.core.mesh import Mesh
 from colofunc.graph import trace
+from colofunc.graph.evaluate import interpret
 
 Tensor = torch.Tensor
 Wrapper = Callable[[Function], Function]
@@ -107,7 +108,7 @@ def _rebuilt_buffers(module: torch.nn.Module, state: Mapping[str, Tensor]) -> di
     with torch.device(cpu := torch.device("cpu")), contextlib.suppress(Error):  # `apply` names those that it misses
         traced = trace_builder(lambda: hollow.initial(module, _one_for_each_slot(module, names)), Mesh(cpu))
         graph = traced.graph.pruned(list(traced.result.values()))
-        return dict(zip(traced.result, trace.interpret(graph, [torch.tensor(0), torch.tensor(-1)], cpu)))
+        return dict(zip(traced.result, interpret(graph, [torch.tensor(0), torch.tensor(-1)], cpu)))
     return {}
 
 

@@ -12,6 +12,7 @@ import torch
 from colofunc.collectives.indexing import by_rank
 from colofunc.collectives.region import Axes, Region
 from colofunc.core import compat
+from colofunc.core.arguments import found_in, mapped, writes_first
 from colofunc.core.errors import Error, user_line
 from colofunc.graph import ops
 
@@ -20,14 +21,7 @@ Tensor = torch.Tensor
 # These take a tensor without reading its contents.
 _UNMIXED = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _UNMIXED |= {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
-_WRITERS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 _NEEDS_CONTENTS = re.compile(r"vmap: .*(control flow|\.item\(\)|dynamic shape)")
-
-
-def _tensors(item: Any) -> list[Tensor]:
-    if isinstance(item, list | tuple):
-        return [tensor for inner in item for tensor in _tensors(inner)]
-    return [item] if isinstance(item, Tensor) else []
 
 
 class Mixing(torch.overrides.TorchFunctionMode):
@@ -39,27 +33,20 @@ class Mixing(torch.overrides.TorchFunctionMode):
         region, kwargs, name = self._region, kwargs or {}, getattr(fn, "__name__", "")
         if region.busy or name == "__get__" or fn in _UNMIXED:
             return fn(*args, **kwargs)
-        axes = Axes().union(*map(region.varying, _tensors((args, list(kwargs.values())))))
+        axes = Axes().union(*map(region.varying, found_in((args, kwargs))))
 
-        def marked(item: Any) -> Any:
-            if type(item) in (list, tuple):
-                return type(item)(map(marked, item))
-            differentiable = isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
-            return (
-                region.vary(item, axes)
-                if differentiable and (item.requires_grad or compat.under_torch_func())
-                else item
-            )
+        def marked(x: Tensor) -> Tensor:
+            differentiable = x.is_floating_point() or x.is_complex()
+            return region.vary(x, axes) if differentiable and (x.requires_grad or compat.under_torch_func()) else x
 
-        writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        target = args[0] if writes and args and isinstance(args[0], Tensor) else None
+        target = args[0] if writes_first(name) and args and isinstance(args[0], Tensor) else None
         if target is not None and region.tracer is None and (wider := sorted(axes - region.varying(target))):
             raise Error(
                 f"{user_line()} writes what varies over {wider} into a tensor that does not. With all ranks in one "
                 f"process, pass that tensor through cf.pvary(x, {wider}) first, or make a new one."
             )
         if axes and torch.is_grad_enabled():
-            args, kwargs = marked(tuple(args)), {key: marked(item) for key, item in kwargs.items()}
+            args, kwargs = mapped((args, kwargs), marked)
             if target is not None and args[0] is not target:
                 args = (target.copy_(args[0]), *args[1:])
         with region.drawing(axes):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from colofunc_kernels import optimizers
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.core import compat
 from colofunc.graph import table
@@ -38,7 +39,7 @@ def moments(
 ) -> tuple[Tensor, ...]:
     """Adam's direction, and the new moments. It works in fp32 at least, as the fused kernel does."""
     dtype = mu.dtype
-    grad, mu, nu = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, mu, nu))
+    grad, mu, nu = [x.to(wide_dtype(mu)) for x in (grad, mu, nu)]
     mu, nu = torch.lerp(mu, grad, 1 - b1), torch.addcmul(b2 * nu, grad, grad, value=1 - b2)
     return tuple(x.to(dtype) for x in ((mu / reached[0]) / ((nu / reached[1]).sqrt() + eps), mu, nu))
 
@@ -90,7 +91,7 @@ def _fused(lists: list[tuple[Tensor, ...]], settings: Settings) -> None:
         update = optimizers.lamb_update if trusted else optimizers.adamw_update
         return update(*lists, optimizers.Settings(step, rate, b1, b2, eps, decay, scale, skipped))
     if isinstance(decay, Tensor):  # the kernel takes only a number, and reading one would wait for the device
-        kept = (1 - rate * decay).to(torch.promote_types(lists[0][0].dtype, torch.float32))
+        kept = (1 - rate * decay).to(wide_dtype(first))
         compat.scale_each(lists[0], kept if skipped is None else kept.masked_fill(skipped, 1))
         decay = 0.0
     compat.fused_adamw(

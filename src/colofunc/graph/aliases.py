@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from colofunc.core import compat
+from colofunc.core.arguments import listed
 from colofunc.core.errors import Error, user_line
 from colofunc.core.layout import Shape
 from colofunc.graph import ops
@@ -77,7 +78,7 @@ class Aliases:
     def view(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], parent: Window, result: Any) -> None:
         """Notes that a view op made `result`, a tensor or a list of them, from the window `parent`."""
         start = 0
-        for tensor in result if isinstance(result, list | tuple) else [result]:
+        for tensor in listed(result):
             window, buffer = Window.of(tensor), self._buffers[compat.storage_id(tensor)]
             steps, start = _steps(op, named_arguments(op, args, kwargs), parent, window, start)
             if steps and window != buffer.whole:

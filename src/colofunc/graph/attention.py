@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from colofunc_kernels import attending, flash
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.core import compat
 from colofunc.graph import plain_attention as plain
@@ -114,7 +115,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, p: float) -> Tensor:
         out = torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:3], v.shape[-1])
-        lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+        lse = q.new_empty(q.shape[:3], dtype=wide_dtype(q))
         shape = (*q.shape[:3], k.shape[2])
         ctx.options = causal, scale
         ctx.dropout = {"dropout": (*random.next_draw(), p, shape, *map(torch.arange, shape))} if p else {}

@@ -100,6 +100,11 @@ class Node:
         for value in self.outputs:
             value.node = self
 
+    @property
+    def results(self) -> tuple[Value | None, ...]:
+        """`outputs`, with a None in the place of each result that the op does not give."""
+        return self.result if isinstance(self.result, tuple) else (self.result,)
+
     def arg(self, name: str, default: Any = None) -> Any:
         """An argument of an ATen op, by its name in the schema."""
         return named_arguments(self.op, self.args, self.kwargs).get(name, default)

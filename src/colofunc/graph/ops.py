@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.core import compat
+from colofunc.core.arguments import listed
 from colofunc.core.layout import Shape
-from colofunc.graph.ir import Primitive
+from colofunc.graph.ir import Primitive, Value
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -14,6 +16,11 @@ aten = torch.ops.aten
 
 def identity(x: Tensor, *_: Any) -> Tensor:
     return x
+
+
+def is_zeros(value: Value) -> bool:
+    node = value.made_by(FULL) or value.made_by(FULL_LIKE)
+    return node is not None and node.args[1] == 0
 
 
 def _slice(x: Tensor, dim: int, start: int, stop: int, step: int) -> Tensor:
@@ -40,9 +47,6 @@ def _write_view(x: Tensor, part: Tensor, op: Any, args: tuple[Any, ...]) -> Tens
 
 
 def _mutate(op: compat.OpOverload, written: tuple[str, ...], **arguments: Any) -> tuple[Any, ...]:
-    def listed(item: Any) -> list[Any]:
-        return list(item) if isinstance(item, tuple | list) else [item]
-
     copies = {name: [x.clone() for x in listed(arguments[name])] for name in written}
     result = op(**arguments | {name: x[0] if isinstance(arguments[name], Tensor) else x for name, x in copies.items()})
     return (*(x for each in copies.values() for x in each), *listed(result))
@@ -91,7 +95,7 @@ def _factorize(matrices: Tensor, op: compat.OpOverload, by_rows: bool, *args: An
 def _square_sum(x: Tensor) -> Tensor:
     if x.dtype in (torch.float32, torch.float64) and x.is_contiguous() and x.numel() < 2**31:
         return torch.dot(x.view(-1), x.view(-1))
-    return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).square()
+    return torch.linalg.vector_norm(x, dtype=wide_dtype(x)).square()
 
 
 # Views. A value has no strides, so `view`, `squeeze` and the like are all RESHAPE, and `select` is a SLICE and one.

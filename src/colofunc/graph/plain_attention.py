@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from colofunc_kernels.common import wide
 
 from colofunc.graph.random import DRAW
 
@@ -16,10 +17,6 @@ Tensor = torch.Tensor
 Dropout = tuple[Any, ...]
 
 _BLOCK = {True: 1 << 20, False: 1 << 26}  # scores at once, on a CPU and elsewhere
-
-
-def wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float, first: int = 0) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from colofunc_kernels import hashing
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.core.errors import Error, user_line
 from colofunc.core.layout import Shape
@@ -71,7 +72,7 @@ def _uniform(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _wide(like: Tensor) -> Tensor:
-    return _uniform(like, torch.promote_types(like.dtype, torch.float32))
+    return _uniform(like, wide_dtype(like))
 
 
 def _normal(out: Tensor, mean: Any = 0, std: Any = 1, **_: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from colofunc_kernels import sparse
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.graph import trace
 from colofunc.graph.attention import ATTENTION
@@ -21,7 +22,7 @@ def _record(op: Primitive, *args: Any, **options: Any) -> Any:
     q, k, v = args[-6:-3]
     if op is SPARSE_ATTENTION_BACKWARD:
         return trace.current().apply(op, *args, out=tuple(map(torch.empty_like, (q, k, v))), **options)
-    lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    lse = q.new_empty(q.shape[:3], dtype=wide_dtype(q))
     return trace.current().apply(op, *args, out=(q.new_empty(*q.shape[:3], v.shape[3]), lse), **options)
 
 

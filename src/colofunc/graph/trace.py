@@ -4,30 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from colofunc.core import compat
+from colofunc.core.arguments import listed
 from colofunc.core.errors import Error, user_line
-from colofunc.graph import ops
+from colofunc.graph import ops, schemas
 from colofunc.graph.aliases import Aliases, Window
 from colofunc.graph.builder import Builder
-from colofunc.graph.ir import (
-    Graph,
-    Node,
-    Op,
-    Origin,
-    Primitive,
-    Role,
-    Scope,
-    Value,
-    name_of,
-    named_arguments,
-    replace_values,
-)
+from colofunc.graph.evaluate import CONTENTS, Constants
+from colofunc.graph.ir import Graph, Op, Origin, Primitive, Role, Scope, Value, name_of, named_arguments
 
 Tensor = torch.Tensor
 Rewrite = Callable[[compat.OpOverload], Callable[..., Any] | None]
@@ -35,10 +25,6 @@ Rewrite = Callable[[compat.OpOverload], Callable[..., Any] | None]
 _active: ContextVar["Tracer | None"] = ContextVar("tracer", default=None)
 _QUERIES = {"prim::device", "prim::layout", "is_same_size", "is_contiguous", "sym_size", "sym_stride", "sym_numel"}
 _HOOKS = "torch.utils.checkpoint, or another saved-tensor hook, cannot be traced. Use cf.remat(fn) in its place."
-_CONTENTS = (
-    "needs the contents of a tensor ({}) for a branch, a number or a shape. "
-    "A function is traced once for each shape, so use torch.where, a mask, or a static argument."
-)
 
 
 def active() -> "Tracer | None":
@@ -60,10 +46,6 @@ def _map(item: Any, fn: Callable[[Tensor], Any], sequence: type = tuple) -> Any:
     if isinstance(item, list | tuple):
         return sequence([_map(inner, fn, sequence) for inner in item])
     return fn(item) if isinstance(item, Tensor) else item
-
-
-def _listed(item: Any) -> Sequence[Any]:
-    return item if isinstance(item, list | tuple) else [item]
 
 
 class Tracer(compat.TorchDispatchMode):
@@ -90,7 +72,7 @@ class Tracer(compat.TorchDispatchMode):
         self._aliases = Aliases(self.builder)
         self._fakes = compat.FakeTensorMode(allow_non_fake_inputs=True)
         self._closed_over: dict[int, tuple[Tensor, Tensor]] = {}
-        self._evaluated: dict[Value, Tensor] = {}
+        self._constants = Constants(graph)
         self._origins: dict[int, Origin] = {}
         self._nested = False
 
@@ -117,7 +99,7 @@ class Tracer(compat.TorchDispatchMode):
                 node = [*traceback.walk_tb(error.__traceback__)][-1][0].f_locals["ctx"]
                 raise Error(f"{self._origins.get(compat.autograd_step(node), Origin()).source}: {_HOOKS}") from error
             if "data is not allocated" in str(error) or "Cannot access data pointer" in str(error):
-                raise Error(f"{user_line(error)} {_CONTENTS.format('its memory')}") from error
+                raise Error(f"{user_line(error)} {CONTENTS.format('its memory')}") from error
             raise
         finally:
             _active.reset(token)
@@ -201,7 +183,7 @@ class Tracer(compat.TorchDispatchMode):
             )
         args = _map(args, self._fake, list)
         kwargs = {key: _map(item, self._fake, list) for key, item in kwargs.items()}
-        if _takes_device(op):  # whatever device the code names, a step runs on the mesh's
+        if schemas.takes_device(op):  # whatever device the code names, a step runs on the mesh's
             kwargs["device"] = self.device
             kwargs.pop("pin_memory", None)
         nested, self._nested = self._nested, True
@@ -227,10 +209,10 @@ class Tracer(compat.TorchDispatchMode):
         result = op(*args, **kwargs)
         if isinstance(result, Tensor) and result.layout != torch.strided:
             raise Error(f"{self.builder.origin.source} makes a sparse tensor, which cannot be traced. Use a dense one.")
-        if _written(op) and torch.Tag.inplace_view not in op.tags:
+        if schemas.written(op) and torch.Tag.inplace_view not in op.tags:
             self._mutate(op, args, kwargs, result)
             return result
-        tensors = [item for item in _listed(result) if isinstance(item, Tensor)]
+        tensors = [item for item in listed(result) if isinstance(item, Tensor)]
         if not tensors:
             if torch.Tag.data_dependent_output in op.tags:
                 return self._on_constants(op, args, kwargs)
@@ -242,7 +224,7 @@ class Tracer(compat.TorchDispatchMode):
         elif (defined := self._rewritten(op, args, kwargs, result)) is NotImplemented:
             self._record(op, args, kwargs, result)
         else:
-            for tensor, given in zip(_listed(result), _listed(defined)):
+            for tensor, given in zip(listed(result), listed(defined)):
                 if isinstance(tensor, Tensor):
                     shape = tuple(tensor.shape)
                     value = self.builder.full(shape, 0, tensor.dtype) if given is None else self.value(given)
@@ -252,7 +234,7 @@ class Tracer(compat.TorchDispatchMode):
     def _rewritten(self, op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         if (definition := self._rewrite(op)) is None:
             return NotImplemented
-        for tensor in _listed(result):  # so that the definition can make others like it
+        for tensor in listed(result):  # so that the definition can make others like it
             if isinstance(tensor, Tensor) and not self._aliases.knows(tensor):
                 self._aliases.define(tensor, self.builder.full(tuple(tensor.shape), 0, tensor.dtype))
         with self:
@@ -288,40 +270,25 @@ class Tracer(compat.TorchDispatchMode):
 
     def _mutate(self, op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         named = named_arguments(op, args, kwargs)
-        written = [name for name in _written(op) if named[name] is not None]
-        targets = [tensor for name in written for tensor in _listed(named[name])]
+        written = [name for name in schemas.written(op) if named[name] is not None]
+        targets = [tensor for name in written for tensor in listed(named[name])]
         new = self._rewritten(op, args, kwargs, result)
-        if new is NotImplemented and (twin := _functional_twin(op)) is not None:
+        if new is NotImplemented and (twin := schemas.functional_twin(op)) is not None:
             with self:
                 new = twin(*args, **{key: item for key, item in kwargs.items() if key not in written})
         if new is NotImplemented:
             with self:
                 new = [torch.empty_like(tensor) for tensor in targets]
-            others = [None if any(item is target for target in targets) else item for item in _listed(result)]
+            others = [None if any(item is target for target in targets) else item for item in listed(result)]
             self._record(ops.MUTATE, (op, tuple(written)), named, (*new, *others))
-        for target, value in zip(targets, [self.value(tensor) for tensor in _listed(new)]):
+        for target, value in zip(targets, [self.value(tensor) for tensor in listed(new)]):
             if written[0] in kwargs and not self._aliases.sees(target):
                 self._aliases.define(target, value)  # an `out=` that the op resized
             self._aliases.write(target, value)
 
     def contents(self, tensor: Tensor, reader: str) -> Tensor:
         """What a tensor holds, which must not depend on an argument."""
-        stack, known = [value := self.value(tensor)], self._evaluated
-        with compat.outside_trace():
-            while stack:
-                if (node := stack[-1].node) is None and stack[-1] not in known:
-                    if stack[-1] not in self.graph.constants:
-                        raise Error(f"{user_line()} {_CONTENTS.format(reader)}") from None
-                    known[stack[-1]] = self.graph.constants[stack[-1]].detach().cpu()
-                if node is None or stack[-1] in known:
-                    stack.pop()
-                elif missing := [source for source in node.inputs if source not in known]:
-                    stack += missing
-                elif isinstance(node.op, Primitive) and node.op.per_rank:
-                    raise Error(ops.PER_RANK.format(line=user_line()))
-                else:
-                    _run(node, known, torch.device("cpu"))
-        return known[value]
+        return self._constants.contents(self.value(tensor), reader)
 
     def _on_constants(self, op: compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an op that needs to see data, which it may if the data does not depend on an argument."""
@@ -332,49 +299,8 @@ class Tracer(compat.TorchDispatchMode):
         return _map(result, functools.partial(self._fake, literal=True))
 
 
-def interpret(graph: Graph, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """The outputs of a graph that is not partitioned."""
-    known: dict[Value, Any] = {value: tensor.detach().to(device) for value, tensor in graph.constants.items()}
-    known.update(zip(graph.inputs, inputs))
-    for node in graph.nodes:
-        _run(node, known, device)
-    return [known[value] for value in graph.outputs]
-
-
-def _run(node: Node, known: dict[Value, Any], device: torch.device) -> None:
-    kwargs = {key: replace_values(item, known.get) for key, item in node.kwargs.items()}
-    if "device" in kwargs:
-        kwargs["device"] = device
-    kernel = node.op.kernel if isinstance(node.op, Primitive) else node.op
-    known.update(zip(_listed(node.result), _listed(kernel(*replace_values(node.args, known.get), **kwargs))))
-
-
 def _says_nothing(op: Op, result: Tensor) -> bool:
     """An empty result, or the seed that a kernel saves when it drops nothing. Neither should constrain a layout."""
     if isinstance(op, Primitive):
         return False
     return not result.numel() or (torch.Tag.nondeterministic_seeded in op.tags and not result.is_floating_point())
-
-
-@functools.cache
-def _takes_device(op: compat.OpOverload) -> bool:
-    return any(argument.name == "device" and argument.kwarg_only for argument in compat.schema(op).arguments)
-
-
-@functools.cache
-def _written(op: compat.OpOverload) -> list[str]:
-    return [item.name for item in compat.schema(op).arguments if item.alias_info and item.alias_info.is_write]
-
-
-@functools.cache
-def _functional_twin(op: compat.OpOverload) -> compat.OpOverload | None:
-    """`add` for `add_` and for `add.out`."""
-
-    def signature(op: compat.OpOverload) -> list[tuple[str, str]]:
-        arguments = compat.schema(op).arguments
-        return [(item.name, str(item.type)) for item in arguments if not item.is_out and item.name not in options]
-
-    options = ("layout", "device", "pin_memory")
-    packet = getattr(torch.ops.aten, name_of(op).removesuffix("_"), None) if op.namespace == "aten" else None
-    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((twin for twin in twins if not _written(twin) and signature(twin) == signature(op)), None)

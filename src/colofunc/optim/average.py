@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import optree
 import torch
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.core import tree
 from colofunc.core.errors import Error
@@ -38,7 +39,7 @@ def track_average(decay: Rate | None = 0.999) -> GradientTransformation:
         check_range("track_average()", 1, decay=decay)
 
     def init(params: Tree) -> AverageState:
-        copies = tree.tree_map(lambda x: x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True), params)
+        copies = tree.tree_map(lambda x: x.detach().to(wide_dtype(x), copy=True), params)
         return AverageState(new_count(params), copies)
 
     def update(updates: Tree, state: AverageState, params: Tree = None) -> tuple[Tree, AverageState]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from colofunc_kernels.common import wide_dtype
 
 from colofunc.core import tree
 from colofunc.core.errors import Error
@@ -17,7 +18,7 @@ Tensor = torch.Tensor
 
 def square_sum(x: Tensor) -> Tensor:
     """In fp32 at least."""
-    dtype, tracer = torch.promote_types(x.dtype, torch.float32), trace.active()
+    dtype, tracer = wide_dtype(x), trace.active()
     if tracer and tracer.role == "update" and x.is_floating_point():
         return tracer.apply(ops.SQUARE_SUM, x, out=torch.empty((), dtype=dtype))
     return torch.linalg.vector_norm(x.to(dtype)).square()
@@ -26,8 +27,7 @@ def square_sum(x: Tensor) -> Tensor:
 def _known_zero(x: Tensor) -> bool:
     """As the gradient of a frozen leaf is, which then need not be written out."""
     tracer = trace.active()
-    node = tracer.value(x).made_by(ops.FULL_LIKE) if tracer else None
-    return node is not None and node.args[1] == 0
+    return tracer is not None and ops.is_zeros(tracer.value(x))
 
 
 def _tensors(leaves: Tree) -> list[Tensor]:

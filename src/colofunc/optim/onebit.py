@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+from colofunc_kernels.common import wide
 
 from colofunc.api.terms import PerRank
 from colofunc.core import tree
@@ -48,7 +49,7 @@ def _dealt(x: Tensor, axis: str, dims: Iterable[int] = ()) -> Tensor:
 
 def _compressed(x: Tensor, lead: int) -> tuple[Tensor, Tensor, Tensor]:
     """The signs, the root mean square of each entry of the `lead` first dims, and what those two leave out."""
-    squares = x.to(torch.promote_types(x.dtype, torch.float32)).square()
+    squares = wide(x).square()
     total = squares.sum_to_size((*x.shape[:lead], *[1] * (x.dim() - lead)))
     signs, size = x >= 0, (total / max(math.prod(x.shape[lead:]), 1)).sqrt().to(x.dtype)
     return signs, size, x - torch.where(signs, size, -size)

@@ -48,5 +48,4 @@ def linear_inputs(node: Node) -> list[tuple[int, ...]]:
     """For the ops among those nodes whose own rules would have the sum reduced first."""
     if node.op is ops.CAST:
         return [(0,)]
-    base = node.inputs[0].made_by(ops.FULL) if node.op is ops.WRITE_SLICE else None
-    return [(1,)] if base and base.args[1] == 0 else []
+    return [(1,)] if node.op is ops.WRITE_SLICE and ops.is_zeros(node.inputs[0]) else []

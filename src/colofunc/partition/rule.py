@@ -74,8 +74,7 @@ class Rule:
     like: int | None = None
 
     def operands(self, node: Node) -> list[tuple[Value, Dims]]:
-        results = node.result if isinstance(node.result, tuple) else (node.result,)
-        outputs = [(value, dims) for value, dims in zip(results, self.outputs) if value is not None]
+        outputs = [(value, dims) for value, dims in zip(node.results, self.outputs) if value is not None]
         return [*zip(node.inputs, self.inputs, strict=True), *outputs]
 
     def factor(self, dims: Dims, split: Split) -> Factor | None:

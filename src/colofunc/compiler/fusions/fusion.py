@@ -95,8 +95,7 @@ def fuses(row: str, *results: Term, piece_of: Term | None = None, **options: Any
 
 
 def _local(located: tuple[int, Value] | None, node: Node, piece: Piece) -> Call:
-    results: Any = node.result
-    args = [tuple(value and (piece.shape(value), value.dtype) for value in results), *node.args[1:]]
+    args = [tuple(value and (piece.shape(value), value.dtype) for value in node.results), *node.args[1:]]
     if located:
         index, value = located
         args[index] = value.shape, tuple(piece.positions(value, dim) for dim in range(len(value.shape)))

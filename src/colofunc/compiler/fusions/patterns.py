@@ -85,7 +85,7 @@ def passage(item: Any) -> Node | None:
 
 def value_of(term: Term, bound: Bound) -> Any:
     if isinstance(term, Output):
-        return bound[term.of].result[term.index] if term.of in bound else None
+        return bound[term.of].results[term.index] if term.of in bound else None
     found = bound.get(term)
     if isinstance(term, Either):
         return found and value_of(found, bound)
@@ -108,9 +108,7 @@ def matches(term: Any, item: Any, bound: Bound, result: Value) -> Iterator[Bound
         if isinstance(item, Value) and (node := item.node):
             if isinstance(term, Op):
                 yield from _node_matches(term, node, bound, result)
-            elif (
-                isinstance(term, Output) and isinstance(node.result, tuple) and node.result[term.index :][:1] == (item,)
-            ):
+            elif isinstance(term, Output) and node.results[term.index :][:1] == (item,):
                 yield from _node_matches(term.of, node, bound, result)
     elif isinstance(term, tuple):
         if isinstance(item, tuple) and len(item) == len(term):

@@ -9,8 +9,8 @@ import torch
 from colofunc.core import compat
 from colofunc.core.layout import Layout, Placement
 from colofunc.graph import ops
+from colofunc.graph.evaluate import interpret
 from colofunc.graph.ir import Graph, Node, Value
-from colofunc.graph.trace import interpret
 
 _COPIES = (ops.CAST, ops.DENSE, torch.ops.aten.clone.default)
 

@@ -13,12 +13,6 @@ from colofunc.partition.rule import Call, Dims, Piece, Rule, broadcast, by_name,
 Tensor = torch.Tensor
 
 
-def _is_zeros(value: Value) -> bool:
-    """Only then may every rank add its own updates to it."""
-    node = value.made_by(ops.FULL) or value.made_by(ops.FULL_LIKE)
-    return node is not None and node.args[1] == 0
-
-
 def _held(
     kernel: Callable[..., Tensor], table: Tensor, after: int, x: Tensor, dim: int, index: Tensor, *values: Any
 ) -> Any:
@@ -43,7 +37,8 @@ def _take(node: Node) -> Rule:
     local = functools.partial(_local_indices, len(own) - dim - 1)
     if node.op is ops.TAKE:
         return Rule([own, indices], [[*own[:dim], *indices, *own[dim + 1 :]]], local=local)
-    summed: Dims = indices if _is_zeros(x) else [None] * len(indices)
+    # Only to zeros may every rank add its own updates.
+    summed: Dims = indices if ops.is_zeros(x) else [None] * len(indices)
     return Rule([own, summed, [*own[:dim], *summed, *own[dim + 1 :]]], [own], local=local)
 
 
@@ -75,7 +70,7 @@ def _gather(node: Node) -> Rule | None:
     own: list[Hashable] = [d if len({v.shape[d] for v in node.inputs}) == 1 else None for d in range(len(x.shape))]
     indices, own[dim] = list(own), None
     indices[dim] = "index"
-    if name == "gather" or (name == "scatter_add" and node.inputs[2].shape == index.shape and _is_zeros(x)):
+    if name == "gather" or (name == "scatter_add" and node.inputs[2].shape == index.shape and ops.is_zeros(x)):
         own[dim] = dim
         inputs = by_name(node, self=own, index=indices, src=indices)
         return Rule(inputs, [indices if name == "gather" else own], local=functools.partial(_local_indices, 0))
@@ -109,7 +104,7 @@ def _index(node: Node) -> Rule | None:
         return None
     reads = len(node.inputs) == 1 + len(indices)
     shape = tuple(torch.broadcast_shapes(*(index.shape for index in indices.values())))
-    free = reads or (node.arg("accumulate") and _is_zeros(x))
+    free = reads or (node.arg("accumulate") and ops.is_zeros(x))
     labels: list[Hashable] = [("index", dim) if free else None for dim in range(len(shape))]
     own, counting = dims_of(x, list(indices)), dict[int, int]()
     for dim, index in indices.items():

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from colofunc_kernels.common import wide
 
 from colofunc.graph.ir import Node, Value, name_of, named_arguments
 from colofunc.partition.rule import Call, Piece, Rule, broadcast, by_name, dims_of, rule_of, with_args
@@ -81,14 +82,12 @@ def _matrices(node: Node) -> Rule:
     def dims(value: Value | None) -> list[int | None]:
         return [dim if dim < lead else None for dim in range(len(value.shape) if value else 0)]
 
-    return Rule(
-        [*map(dims, node.inputs)], [*map(dims, node.result if isinstance(node.result, tuple) else node.outputs)]
-    )
+    return Rule([*map(dims, node.inputs)], [*map(dims, node.results)])
 
 
 def _normalize(input: Tensor, normalized_shape: Any, weight: Any, eps: Any, **named: Any) -> tuple[Tensor, ...]:
     """Layer norm, or RMS norm if there is no `bias` argument, in sums over the features."""
-    x, dims = input.to(torch.promote_types(input.dtype, torch.float32)), list(range(-len(normalized_shape), 0))
+    x, dims = wide(input), list(range(-len(normalized_shape), 0))
     means = [x.mean(dims, keepdim=True)] if "bias" in named else []
     x = x - means[0] if means else x
     rstd = torch.rsqrt(x.square().mean(dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps))
@@ -149,10 +148,9 @@ def _attention_kernel(node: Node) -> Rule:
     dims = dict.fromkeys(("query", "grad_out", "grad_out_", "out"), queries) | {"key": keys, "value": keys}
     for name in ("attn_bias", "attn_mask"):
         dims[name] = broadcast(named[name], q.shape, queries) if named.get(name) else []
-    results = node.result if isinstance(node.result, tuple) else ()
     if "logsumexp" in named:
         dims["logsumexp"] = queries[: len(named["logsumexp"].shape)]
         return Rule(by_name(node, **dims), [queries, keys, keys, dims["attn_bias"]], local=_with_dense_rows)
     outputs = [queries[: len(value.shape)] for value in node.outputs[:2]]
-    outputs += [[None] * len(value.shape) if value else [] for value in results[2:]]
+    outputs += [[None] * len(value.shape) if value else [] for value in node.results[2:]]
     return Rule(by_name(node, **dims), outputs, local=_with_dense_rows)

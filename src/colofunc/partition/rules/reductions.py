@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from colofunc_kernels.common import wide, wide_dtype
 
 from colofunc.graph.ir import Node, name_of
 from colofunc.partition.rule import Rule, dims_of, rule_of
@@ -33,12 +34,8 @@ def _pending(node: Node) -> Rule:
     return Rule([dims], [_remaining(node)], op=name[1:] if name in ("amax", "amin") else "sum", linear=linear)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _mean(x: Tensor, dims: list[int], **_: Any) -> Tensor:
-    return x.sum(dims, keepdim=True, dtype=_wide(x).dtype) / math.prod(x.shape[dim] for dim in dims)
+    return x.sum(dims, keepdim=True, dtype=wide_dtype(x)) / math.prod(x.shape[dim] for dim in dims)
 
 
 def _var_mean(x: Tensor, dims: list[int], correction: float | None, **_: Any) -> tuple[Tensor, Tensor]:
@@ -49,11 +46,11 @@ def _var_mean(x: Tensor, dims: list[int], correction: float | None, **_: Any) ->
 def _norm(x: Tensor, dims: list[int], ord: float, **_: Any) -> Tensor:
     if math.isinf(ord):
         return x.abs().amax(dims) if ord > 0 else x.abs().amin(dims)
-    return (x != 0).sum(dims) if ord == 0 else (_wide(x.abs()) ** ord).sum(dims) ** (1 / ord)
+    return (x != 0).sum(dims) if ord == 0 else (wide(x.abs()) ** ord).sum(dims) ** (1 / ord)
 
 
 def _shift(x: Tensor, dims: list[int]) -> Tensor:
-    return _wide(x.amax(dims, keepdim=True)).nan_to_num(math.nan, 0, 0)
+    return wide(x.amax(dims, keepdim=True)).nan_to_num(math.nan, 0, 0)
 
 
 def _logsumexp(x: Tensor, dims: list[int], **_: Any) -> Tensor:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from colofunc.core import compat, tree
+from colofunc.core.arguments import found_in, mapped
 from colofunc.graph import trace
-from colofunc.graph.ir import Primitive, Value
+from colofunc.graph.ir import Value, viewed
 from colofunc.transforms.precision import fp8
 from colofunc.transforms.precision.table import kind_of
 
@@ -47,18 +48,6 @@ def _autocast(enabled: bool, dtype: torch.dtype) -> Iterator[None]:
         torch.set_autocast_cache_enabled(cached)
 
 
-def _floats(item: Any) -> list[Tensor]:
-    if isinstance(item, list | tuple):
-        return [x for inner in item for x in _floats(inner)]
-    return [item] if isinstance(item, Tensor) and item.is_floating_point() else []
-
-
-def _map_floats(fn: Callable[[Tensor], Tensor], item: Any) -> Any:
-    if type(item) in (list, tuple):
-        return type(item)(_map_floats(fn, inner) for inner in item)
-    return fn(item) if isinstance(item, Tensor) and item.is_floating_point() else item
-
-
 def _widened(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return x.to(dtype) if x.is_floating_point() and x.dtype.itemsize < dtype.itemsize else x
 
@@ -69,12 +58,6 @@ def _saturated(mask: Any, dtype: torch.dtype) -> Any:
     if isinstance(mask, Tensor) and mask.is_floating_point() and mask.dtype != dtype:
         return torch.where(mask.isinf(), mask, mask.clamp(min=max(least, torch.finfo(mask.dtype).min)))
     return max(mask, least) if isinstance(mask, int | float) and mask != -torch.inf else mask
-
-
-def _is_argument(value: Value) -> bool:
-    while value.node is not None and isinstance(value.node.op, Primitive) and value.node.op.view:
-        value = value.node.inputs[0]
-    return value.node is None
 
 
 _MASKS = {"scaled_dot_product_attention": (3, "attn_mask"), "masked_fill": (2, "value"), "masked_fill_": (2, "value")}
@@ -104,7 +87,7 @@ class Casting(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(fn, "__name__", "").partition(".")[0]
-        floats = _floats((args, list(kwargs.values())))
+        floats = [x for x in found_in((args, kwargs)) if x.is_floating_point()]
         device = _devices()[any(x.device.type == _devices()[1] for x in floats)]
         if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != self._dtype:
             return fn(*args, **kwargs)  # a block inside this one has decided
@@ -137,8 +120,7 @@ class Casting(torch.overrides.TorchFunctionMode):
         elif kind != "target":
             least = torch.float32 if kind == "wide" else dtype
             dtype = functools.reduce(torch.promote_types, (x.dtype for x in floats), least)
-        cast = functools.partial(self._cast, dtype=dtype)
-        args, kwargs = _map_floats(cast, args), {key: _map_floats(cast, item) for key, item in kwargs.items()}
+        args, kwargs = mapped((args, kwargs), lambda x: self._cast(x, dtype) if x.is_floating_point() else x)
         if self._compute == fp8.FORWARD and (found := fp8.layer(name, args, kwargs)) is not None:
             return found
         return fn(*args, **kwargs)
@@ -151,7 +133,7 @@ class Casting(torch.overrides.TorchFunctionMode):
         tracer = trace.active()
         if tracer is None or dtype.itemsize >= x.dtype.itemsize or compat.under_torch_func():
             return x.to(dtype)
-        if _is_argument(value := tracer.value(x)) and x.requires_grad:
+        if viewed(value := tracer.value(x)).node is None and x.requires_grad:
             return x.to(dtype)
         key = (id(x), value, dtype, x.requires_grad and torch.is_grad_enabled(), tracer.scopes, tracer.boundaries)
         if key not in self._casts or tracer.value(self._casts[key][1]) is not self._casts[key][2]:

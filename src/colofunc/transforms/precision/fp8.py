@@ -8,6 +8,7 @@ scales cannot be taken out of, so it stays in bfloat16.
 from typing import Any
 
 import torch
+from colofunc_kernels.quantize import fp8_forward
 
 from colofunc.core import compat
 from colofunc.graph import scaled, trace
@@ -15,14 +16,10 @@ from colofunc.graph import scaled, trace
 Tensor = torch.Tensor
 
 FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2
-_NEGLIGIBLE = 1e-30  # a smaller amax counts as 1, as 0 does: the scale would overflow
 
-
-def quantized(x: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`x` scaled to fill the format along `dim`, and the factor that undoes the scale."""
-    amax = x.abs().amax(dim, keepdim=True).float()
-    scale = torch.finfo(dtype).max / torch.where(amax < _NEGLIGIBLE, 1.0, amax)
-    return (x * scale).to(dtype), scale.reciprocal()
+# `(x, dim, dtype)`: `x` scaled to fill the format along `dim`, and the factor that undoes the scale. It is traced in
+# its torch form, which the partitioner can split, and the compiler puts the kernel back.
+quantized = fp8_forward.torch
 
 
 class _Product(torch.autograd.Function):

@@ -10,7 +10,6 @@ A tensor that the tape did not make is an input of that node, and keeps its own 
 import functools
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from numbers import Number
 from types import EllipsisType
@@ -22,15 +21,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from colofunc.api.function import Function
 from colofunc.core import compat, tree
+from colofunc.core.arguments import found_in, mapped, writes_first
 from colofunc.core.errors import Error, user_line
 from colofunc.transforms.remat.derivative import attached
-from colofunc.transforms.remat.replay import Replay, Settings, Slot, Step, found_in, mapped, random_states
+from colofunc.transforms.remat.replay import Replay, Settings, Slot, Step, random_states
 
 Tensor = torch.Tensor
 
 _PLAIN = Tensor | EllipsisType | Number | str | slice | torch.Generator | None
 _OPTIONS = torch.dtype | torch.device | torch.layout | torch.memory_format
-_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|[lr]shift)__")
 _VIEWS = (Tensor.T, Tensor.mT, Tensor.H, Tensor.mH, Tensor.real, Tensor.imag, Tensor.data)
 _EXPOSES = {"data_ptr", "numpy", "untyped_storage", "__array__", "__dlpack__"}
 _WATCHES = {"register_hook", "retain_grad"}
@@ -137,7 +136,7 @@ class _Tape(torch.overrides.TorchFunctionMode):
 
     def _record(self, fn: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors, replayed = found_in((args, kwargs)), fn
-        writes = _WRITES.fullmatch(name) or name == "__set__" or kwargs.get("inplace")
+        writes = writes_first(name) or name == "__set__" or kwargs.get("inplace")
         targets = found_in((args[:1] or tensors[:1]) if writes else kwargs.get("out"))
         if name == "__set__" or not all(map(self._owns, targets)):
             self._release(targets)

@@ -9,29 +9,13 @@ import torch
 from torch.nn.attention import sdpa_kernel
 
 from colofunc.core import compat
+from colofunc.core.arguments import found_in, mapped
 
 Tensor = torch.Tensor
 
 
 class Slot(int):
     """Stands for a tensor."""
-
-
-def found_in(item: Any, kind: type = Tensor) -> list[Any]:
-    """The leaves of one kind in a call's arguments or results."""
-    if isinstance(item, dict | list | tuple):
-        return [leaf for inner in (item.values() if isinstance(item, dict) else item) for leaf in found_in(inner, kind)]
-    return [item] if isinstance(item, kind) else []
-
-
-def mapped(item: Any, fn: Callable[[Any], Any], kind: type = Tensor) -> Any:
-    if type(item) is dict:
-        return {key: mapped(inner, fn, kind) for key, inner in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)([mapped(inner, fn, kind) for inner in item])
-    if isinstance(item, tuple) and found_in(item, kind):  # a named one
-        return mapped(tuple(item), fn, kind)
-    return fn(item) if isinstance(item, kind) else item
 
 
 def random_states(generators: Sequence[torch.Generator]) -> dict[torch.Generator, Tensor]:
