@@ -137,6 +137,11 @@ CASES = {
     "extremes with indices": (lambda x: (x.max(1), x.min(0, keepdim=True), x.argmax(), x.argmin(1)), M),
     "ties": (lambda x: (x.argmax(1), x.min(0)), ints(2, 4, 4)),
     "moments": (lambda x: (x.mean(), x.mean(1), x.var(0), x.std(1), torch.var_mean(x, 1, correction=0)), M),
+    "in a given dtype": (
+        lambda x, counts: (x.float().norm(dim=1, dtype=torch.float64), counts.mean(1, dtype=torch.float64)),
+        *(M, 10**9 + torch.arange(16).view(4, 4)),
+    ),
+    "complex reductions": (lambda *parts: ((z := torch.complex(*parts)).var(1), z.logsumexp(0).exp().imag), M, M),
     "norms": (lambda x: [torch.linalg.vector_norm(x, order, 1) for order in (0, 1, 2, 3, math.inf, -math.inf)], M),
     "square sum": (square_sum, M),
     "logsumexp": (lambda x: (x * 300).logsumexp(1), M),

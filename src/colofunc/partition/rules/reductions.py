@@ -40,7 +40,8 @@ def _mean(x: Tensor, dims: list[int], **_: Any) -> Tensor:
 
 def _var_mean(x: Tensor, dims: list[int], correction: float | None, **_: Any) -> tuple[Tensor, Tensor]:
     mean, count = _mean(x, dims), math.prod(x.shape[dim] for dim in dims)
-    return (x - mean).square().sum(dims) / max(0, count - (1 if correction is None else correction)), mean
+    distances = (x - mean).abs() if x.is_complex() else x - mean
+    return distances.square().sum(dims) / max(0, count - (1 if correction is None else correction)), mean
 
 
 def _norm(x: Tensor, dims: list[int], ord: float, **_: Any) -> Tensor:
@@ -50,7 +51,7 @@ def _norm(x: Tensor, dims: list[int], ord: float, **_: Any) -> Tensor:
 
 
 def _shift(x: Tensor, dims: list[int]) -> Tensor:
-    return wide(x.amax(dims, keepdim=True)).nan_to_num(math.nan, 0, 0)
+    return wide(x.real.amax(dims, keepdim=True)).nan_to_num(math.nan, 0, 0)
 
 
 def _logsumexp(x: Tensor, dims: list[int], **_: Any) -> Tensor:
@@ -92,8 +93,11 @@ _IN_SUMS: dict[str, Callable[..., Any]] = {
 
 
 def _in_sums(node: Node) -> Callable[..., Any] | None:
-    definition, dims = _IN_SUMS.get(name_of(node.op)), _reduced(node)
-    return definition and (lambda **named: definition(next(iter(named.values())), dims, **named))
+    def expand(**named: Any) -> Any:
+        x = next(iter(named.values()))
+        return _IN_SUMS[name_of(node.op)](x.to(named.get("dtype") or x.dtype), _reduced(node), **named)
+
+    return expand if name_of(node.op) in _IN_SUMS else None
 
 
 @rule_of("mean var var_mean linalg_vector_norm logsumexp any all max min argmax argmin prod median kthvalue mode")
