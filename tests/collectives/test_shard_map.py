@@ -1,6 +1,7 @@
 """Each region against plain torch on whole tensors, through the one-process interpreter and compiled."""
 
 import functools
+import operator
 
 import pytest
 import torch
@@ -337,10 +338,11 @@ def test_a_python_value_that_depends_on_the_rank_is_refused(body):
         gradient_programs({"a": 2}, lambda x: fn(x).sum(), x)
 
 
-def test_the_interpreter_names_pvary_for_a_write_that_it_cannot_make():
-    fn = cf.shard_map(lambda x: torch.zeros(2).add_(x), in_specs=P("a"), out_specs=P("a"), mesh=cf.Mesh(a=2))
+@pytest.mark.parametrize("write", [torch.Tensor.add_, operator.ior])
+def test_the_interpreter_names_pvary_for_a_write_that_it_cannot_make(write):
+    fn = cf.shard_map(lambda x: write(torch.arange(2), x), in_specs=P("a"), out_specs=P("a"), mesh=cf.Mesh(a=2))
     with pytest.raises(cf.Error, match="pvary"):
-        fn(torch.ones(4))
+        fn(torch.arange(4))
 
 
 @pytest.mark.parametrize("rows", [8, 10])

@@ -1,8 +1,10 @@
 """Meshes, specs and trees."""
 
+import dataclasses
 import pickle
 
 import pytest
+import torch
 
 import colofunc as cf
 from colofunc import P
@@ -59,3 +61,9 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(cf.Error, match=message):
         MISTAKES[message]()
+
+
+def test_a_tensor_in_an_inherited_slot_is_found():
+    base = dataclasses.make_dataclass("Base", ["held"], slots=True)
+    derived = dataclasses.make_dataclass("Derived", ["name"], bases=(base,), slots=True)
+    assert [tree.hides_tensors(derived(held, "x")) for held in (torch.ones(1), 1)] == [True, False]

@@ -6,7 +6,7 @@ import fnmatch
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import optree
@@ -111,5 +111,7 @@ def hides_tensors(leaf: Any) -> bool:
         elif isinstance(item, list | tuple | set | frozenset | deque):
             stack.extend(item)
         stack.extend(getattr(item, "__dict__", {}).values())
-        stack.extend(getattr(item, slot, None) for slot in getattr(type(item), "__slots__", ()))
+        for fields in map(vars, type(item).__mro__):
+            slots = [name for name, x in fields.items() if isinstance(x, MemberDescriptorType)]
+            stack.extend(getattr(item, slot, None) for slot in slots if "__slots__" in fields)
     return False
