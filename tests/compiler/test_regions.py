@@ -112,6 +112,16 @@ def test_inductor_keeps_the_nan_of_a_product_with_zero():
     assert found.isnan().tolist() == [False, True]
 
 
+def test_inductor_refuses_a_negative_token_as_torch_does():
+    def fn(table, tokens):
+        return F.embedding(tokens, table).sin()
+
+    compiled, table, tokens = cf.jit(fn, compile=True), normal(5, 4), torch.tensor([0, 4])
+    assert_close(compiled(table, tokens), fn(table, tokens))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(table, tokens - 1)
+
+
 def test_what_inductor_cannot_do_is_named(monkeypatch):
     def fail(*_):
         raise RuntimeError("No working C++ compiler found")

@@ -19,6 +19,16 @@ _OPTIONS = {
 }
 
 
+class _StrictLookups(torch.overrides.TorchFunctionMode):
+    """Inductor counts a lookup's negative index from the end, where torch refuses it. One past the end, both refuse."""
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fn is Tensor.index_select:
+            x, dim, index = args
+            args = x, dim, index.masked_fill(index < 0, x.shape[dim])
+        return fn(*args, **(kwargs or {}))
+
+
 class Fused:
     """Equal to running `instructions` in turn. Each result has memory of its own."""
 
@@ -51,9 +61,13 @@ class Fused:
             held.update((register, x) for register, x in pairs if register)
         return _apart([held[register] for register in self._outputs], tensors)
 
+    def _strictly(self, *tensors: Tensor) -> list[Tensor]:
+        with _StrictLookups():
+            return self._in_turn(*tensors)
+
     def _compile(self, tensors: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
         try:
-            return compat.through_inductor(self._in_turn, tensors, _OPTIONS)
+            return compat.through_inductor(self._strictly, tensors, _OPTIONS)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
