@@ -97,6 +97,8 @@ class Executable:
         `watcher(program, inputs)` gives an object with the `after` and `finish` of a `nans.Search`.
         """
         watch.programs += bool(self._program.groups)
+        for each in self._transports.values():
+            each.begin()
         self._calls += 1
         if self._calls == 2 and self._device.type == "cpu" and _is_middling(self._program):
             heap.reuse()

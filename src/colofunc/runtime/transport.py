@@ -1,7 +1,8 @@
 """Moves buckets of tensors within a group of ranks. Each call starts the work, and gives the function that ends it.
 
 `Transport` uses the backend's own collectives, as NCCL wants. `Pairwise` rebuilds them on sends and receives,
-since gloo's gather and reduce-scatter move several times the bytes that they must.
+since gloo's gather and reduce-scatter move several times the bytes that they must. `Neighbourly` passes those
+through shared memory where it can.
 """
 
 import functools
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from colofunc.core import compat
+from colofunc.runtime.neighbours import neighbours
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
@@ -23,6 +25,7 @@ _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 _KNOWN = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
 _CHUNK_BYTES = 1 << 20  # gloo moves a long message faster in pieces that the socket takes whole
+_MAILED_BYTES = 1 << 24  # a longer message would leave a mailbox that large
 _yield = getattr(os, "sched_yield", lambda: None)
 
 
@@ -106,6 +109,9 @@ class Transport:
     def __init__(self, group: Any, index: int, size: int) -> None:
         self.group, self.index, self.size = group, index, size
         self._peers = [(index + step) % size for step in range(1, size)]
+
+    def begin(self) -> None:
+        """Called before each run of a program."""
 
     def all_reduce(self, tensors: Tensors, op: str) -> Callable[[], list[Tensor]]:
         """May overwrite the tensors."""
@@ -240,6 +246,32 @@ class Pairwise(Transport):
         return _then(works, lambda: sends)
 
 
+class Neighbourly(Pairwise):
+    def __init__(self, group: Any, index: int, size: int) -> None:
+        super().__init__(group, index, size)
+        self._neighbours = neighbours(group)
+
+    def begin(self) -> None:
+        for neighbour in self._neighbours.values():
+            neighbour.outbox.keep_pace()
+
+    def exchange(self, sends: Messages, receives: Messages) -> Callable[[], Any]:
+        (near_sends, far_sends), (near_receives, far_receives) = self._sorted(sends), self._sorted(receives)
+        far = [super().exchange(far_sends, far_receives)] if far_sends or far_receives else []
+        for peer, x in near_sends:
+            self._neighbours[peer].outbox.send(x)
+        waits = [self._neighbours[peer].inbox.receive(x) for peer, x in near_receives] + far
+        return lambda: [wait() for wait in waits]
+
+    def _sorted(self, messages: Messages) -> tuple[Messages, Messages]:
+        """Those for mailboxes, and those for gloo. Both ends of a message decide alike."""
+        near, far = [], []
+        for peer, x in messages:
+            if x.nbytes:
+                (near if peer in self._neighbours and x.nbytes <= _MAILED_BYTES else far).append((peer, x))
+        return near, far
+
+
 def _chunks(x: Tensor) -> Tensors:
     if x.nbytes > _CHUNK_BYTES:
         return x.view(-1).split(_CHUNK_BYTES // x.element_size())
@@ -247,4 +279,4 @@ def _chunks(x: Tensor) -> Tensors:
 
 
 def transport_for(device: torch.device) -> type[Transport]:
-    return Pairwise if device.type == "cpu" else Transport
+    return Neighbourly if device.type == "cpu" else Transport

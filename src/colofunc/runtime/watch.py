@@ -26,7 +26,7 @@ _FRAMES, _SHOWN = 12, 4  # of a stack; of the stalled ranks
 _LAUNCH = os.path.join(os.path.dirname(__file__), "launch.py")
 _COMMUNICATION = (
     os.path.dirname(dist.__file__) + os.sep,
-    *(os.path.join(os.path.dirname(__file__), name) for name in ("transport.py", "stopping.py")),
+    *(os.path.join(os.path.dirname(__file__), name) for name in ("transport.py", "mailbox.py", "stopping.py")),
 )
 
 programs = 0  # that communicate, begun by this rank
