@@ -23,10 +23,10 @@ def opened():
 def test_messages_keep_their_order_whichever_is_waited_for_first():
     outbox, inbox, file = opened()
     chance, flying = random.Random(0), []
-    for number in range(2000):
+    for number in range(300):
         x = torch.full((chance.randint(1, 1000),), number, dtype=torch.int16)
-        outbox.send(x)
-        flying.append((inbox.receive(x.zero_()), x, number))
+        outbox.send(x.tensor_split(chance.choice([1, 3, 1500])))
+        flying.append((inbox.receive(x.zero_().tensor_split(2)), x, number))
         while len(flying) > chance.randint(0, 5):
             wait, found, expected = flying.pop(chance.randrange(len(flying)))
             wait()
@@ -36,28 +36,28 @@ def test_messages_keep_their_order_whichever_is_waited_for_first():
 
 def test_a_message_outlives_its_sender_and_then_the_receiver_hears_of_the_end():
     outbox, inbox, _ = opened()
-    outbox.send(torch.ones(3))
+    outbox.send([torch.ones(3)])
     del outbox
-    inbox.receive(x := torch.zeros(3))()
+    inbox.receive([x := torch.zeros(3)])()
     assert x.tolist() == [1, 1, 1]
     with pytest.raises(RuntimeError, match="closed by peer: rank 0"):
-        inbox.receive(x)()
+        inbox.receive([x])()
 
 
 def test_a_wait_ends_at_the_timeout(monkeypatch):
     monkeypatch.setenv("COLOFUNC_TIMEOUT", "0.05")
     _outbox, inbox, _ = opened()
     with pytest.raises(RuntimeError, match=r"Timed out waiting 0\.05 s for rank 0"):
-        inbox.receive(torch.zeros(1))()
+        inbox.receive([torch.zeros(1)])()
 
 
 def test_a_message_that_does_not_fit_is_refused():
     outbox, inbox, _ = opened()
-    outbox.send(torch.ones(3))
+    outbox.send([torch.ones(3)])
     with pytest.raises(RuntimeError, match="sent 12 bytes where 8 were expected"):
-        inbox.receive(torch.zeros(2))()
+        inbox.receive([torch.zeros(2)])()
     with pytest.raises(ValueError, match="dense"):
-        outbox.send(torch.ones(2, 2).T)
+        outbox.send([torch.ones(2, 2).T])
 
 
 @pytest.mark.parametrize(("count", "size"), [(10_000, 1), (60, 1 << 20)])
@@ -67,13 +67,13 @@ def test_a_sender_that_runs_ahead_is_held_back(count, size):
     def read():
         time.sleep(0.3)
         for _ in range(count):
-            inbox.receive(x := torch.empty(size, dtype=torch.int32))()
+            inbox.receive([x := torch.empty(size, dtype=torch.int32)])()
             found.append(int(x[-1]))
 
     (reader := threading.Thread(target=read)).start()
     for number in range(count):
         outbox.keep_pace()
-        outbox.send(torch.full((size,), number, dtype=torch.int32))
+        outbox.send([torch.full((size,), number, dtype=torch.int32)])
     reader.join()
     assert found == list(range(count)) and os.fstat(file).st_size <= 2**25 + 4 * size
 

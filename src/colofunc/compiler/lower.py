@@ -37,6 +37,12 @@ def _take_piece(x: Tensor, cut: Cut, index: int, shape: Shape) -> Tensor:
     return cut.pieces(x)[index].contiguous().view(shape)
 
 
+def _take_run(x: Tensor, start: int, shape: Shape, strides: Shape) -> Tensor:
+    """The same in fewer calls, for a piece whose elements are consecutive."""
+    x = x.contiguous()
+    return x.as_strided(shape, strides, x.storage_offset() + start)
+
+
 def _join_pieces(pieces: Sequence[Tensor], cut: Cut, shape: Shape) -> Tensor:
     return torch.cat([x.reshape(cut.before, length, cut.after) for x, length in zip(pieces, cut.lengths)], 1).view(
         shape
@@ -187,6 +193,10 @@ class Lowering(Emitter):
         result, sizes = self.register(out, at), self.sizes
         if move == "slice":
             cut = out.layout.cut(axis, out.shape, sizes, at)
+            if cut.before == 1 and result.bytes:
+                strides = tuple(math.prod(result.shape[dim + 1 :]) for dim in range(len(result.shape)))
+                args = (inputs[0], sum(cut.lengths[: at[axis]]) * cut.after, result.shape, strides)
+                return self.emit(_take_run, args, result, view="plain")
             return self.emit(_take_piece, (inputs[0], cut, at[axis], result.shape), result, view="plain")
         if move == "concatenate":
             return self.emit(

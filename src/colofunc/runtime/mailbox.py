@@ -1,7 +1,8 @@
 """Messages between two CPU ranks of one host, through a file in memory.
 
-gloo takes even these through TCP, on a thread that competes with the rank for its core. Here the sender copies a message
-into the file and posts its place in a pipe. The receiver copies it out when it needs it, and answers with one byte.
+gloo takes even these through TCP, on a thread that competes with the rank for its core. Here the sender copies a
+message into the file and posts its place in a pipe. The receiver copies it out when it needs it, and answers with one
+byte. A message is the bytes of a list of dense tensors, so a bucket needs no packing.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import select
 import struct
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ Tensor = torch.Tensor
 
 _NOTE = struct.Struct("qq")  # a message's offset and size
 _ALIGNMENT = 64
+_MOST_BUFFERS = 1024  # in one system call
 _AHEAD_BYTES = 1 << 25  # unread, beyond which a sender starts no new program
 _SPIN_SECONDS = 2e-3  # waking a sleeping core takes longer than most messages do
 
@@ -54,12 +56,19 @@ def new_ends() -> tuple[Ends, Ends]:
     return ends
 
 
-def _copy(transfer: Callable[[int, list[Any], int], int], file: int, x: Tensor, offset: int) -> None:
-    if not x.is_contiguous():
-        raise ValueError(f"a message must be dense, and this one has the strides {x.stride()}")
-    start, size, done = x.data_ptr(), x.nbytes, 0
-    while done < size:
-        done += transfer(file, [(ctypes.c_char * (size - done)).from_address(start + done)], offset + done)
+def _memory(tensors: Sequence[Tensor]) -> list[Any]:
+    """Valid while the tensors live."""
+    if not all(map(Tensor.is_contiguous, tensors)):
+        raise ValueError(f"a message must be dense, and this one has the strides {[x.stride() for x in tensors]}")
+    return [(ctypes.c_char * x.nbytes).from_address(x.data_ptr()) for x in tensors]
+
+
+def _copy(transfer: Callable[[int, list[Any], int], int], file: int, buffers: list[Any], offset: int) -> None:
+    for start in range(0, len(buffers), _MOST_BUFFERS):
+        size = sum(map(len, some := buffers[start : start + _MOST_BUFFERS]))
+        if transfer(file, some, offset) != size:
+            raise MemoryError("no shared memory is left for a message between ranks")
+        offset += size
 
 
 class _Side:
@@ -95,14 +104,14 @@ class Outbox(_Side):
         super().__init__(ends, peer)
         self._unread: deque[tuple[int, int]] = deque()  # the spans of the file that are in use, oldest first
 
-    def send(self, x: Tensor) -> None:
+    def send(self, tensors: Sequence[Tensor]) -> None:
         """Does not wait for the receiver, unless the pipe is full: that takes about 4000 unread messages."""
         if self._unread:
             with contextlib.suppress(BlockingIOError):
                 self._forget(os.read(self._ends.receipts, len(self._unread)))
-        offset = self._room(x.nbytes)
-        _copy(os.pwritev, self._ends.file, x, offset)
-        self._patiently(os.write, self._ends.notes, _NOTE.pack(offset, x.nbytes))
+        size = sum(map(len, buffers := _memory(tensors)))
+        _copy(os.pwritev, self._ends.file, buffers, offset := self._room(size))
+        self._patiently(os.write, self._ends.notes, _NOTE.pack(offset, size))
 
     def keep_pace(self) -> None:
         """Bounds the file of a rank that only sends. Call it between programs, where waiting cannot deadlock."""
@@ -127,12 +136,12 @@ class Outbox(_Side):
 class Inbox(_Side):
     def __init__(self, ends: Ends, peer: int) -> None:
         super().__init__(ends, peer)
-        self._targets: deque[Tensor] = deque()
+        self._targets: deque[Sequence[Tensor]] = deque()
         self._filled = 0
 
-    def receive(self, target: Tensor) -> Callable[[], None]:
+    def receive(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
         """Messages go to targets in the order of these calls, whichever is waited for first."""
-        self._targets.append(target)
+        self._targets.append(tensors)
         count = self._filled + len(self._targets)
 
         def wait() -> None:
@@ -143,13 +152,13 @@ class Inbox(_Side):
 
     def _fill_next(self) -> None:
         offset, size = _NOTE.unpack(self._patiently(os.read, self._ends.notes, _NOTE.size))
-        target = self._targets.popleft()
+        tensors = self._targets.popleft()
         self._filled += 1
-        if size != target.nbytes:
+        if size != (room := sum(map(len, buffers := _memory(tensors)))):
             raise RuntimeError(
-                f"Rank {self._peer} sent {size} bytes where {target.nbytes} were expected. "
+                f"Rank {self._peer} sent {size} bytes where {room} were expected. "
                 "Every rank must make the same calls, in the same order."
             )
-        _copy(os.preadv, self._ends.file, target, offset)
+        _copy(os.preadv, self._ends.file, buffers, offset)
         with contextlib.suppress(BrokenPipeError):  # the sender may have finished
             os.write(self._ends.receipts, b".")

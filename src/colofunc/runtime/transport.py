@@ -255,21 +255,44 @@ class Neighbourly(Pairwise):
         for neighbour in self._neighbours.values():
             neighbour.outbox.keep_pace()
 
+    def all_to_all(self, pieces: Sequence[Tensors], targets: Sequence[Tensors]) -> Callable[[], None]:
+        pieces, targets, arriving = list(pieces), list(targets), []
+        for peer, (outbox, inbox) in self._neighbours.items():
+            if self._is_mailed(peer, pieces[peer]):
+                outbox.send([x.contiguous() for x in pieces[peer]])
+                pieces[peer] = ()
+            if self._is_mailed(peer, targets[peer]):
+                dense = [x if x.is_contiguous() else x.new_empty(x.shape) for x in targets[peer]]
+                arriving.append((inbox.receive(dense), targets[peer], dense))
+                targets[peer] = ()
+        others = super().all_to_all(pieces, targets)
+
+        def unpack() -> None:
+            for wait, wanted, dense in arriving:
+                wait()
+                _copy_all(wanted, dense)
+            others()
+
+        return unpack
+
     def exchange(self, sends: Messages, receives: Messages) -> Callable[[], Any]:
         (near_sends, far_sends), (near_receives, far_receives) = self._sorted(sends), self._sorted(receives)
         far = [super().exchange(far_sends, far_receives)] if far_sends or far_receives else []
         for peer, x in near_sends:
-            self._neighbours[peer].outbox.send(x)
-        waits = [self._neighbours[peer].inbox.receive(x) for peer, x in near_receives] + far
+            self._neighbours[peer].outbox.send([x])
+        waits = [self._neighbours[peer].inbox.receive([x]) for peer, x in near_receives] + far
         return lambda: [wait() for wait in waits]
 
     def _sorted(self, messages: Messages) -> tuple[Messages, Messages]:
-        """Those for mailboxes, and those for gloo. Both ends of a message decide alike."""
+        """Those for mailboxes, and those for gloo."""
         near, far = [], []
         for peer, x in messages:
-            if x.nbytes:
-                (near if peer in self._neighbours and x.nbytes <= _MAILED_BYTES else far).append((peer, x))
+            (near if self._is_mailed(peer, [x]) else far).append((peer, x))
         return near, far
+
+    def _is_mailed(self, peer: int, tensors: Tensors) -> bool:
+        """Both ends of a message decide alike."""
+        return peer in self._neighbours and 0 < sum([x.nbytes for x in tensors]) <= _MAILED_BYTES
 
 
 def _chunks(x: Tensor) -> Tensors:
