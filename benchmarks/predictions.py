@@ -8,6 +8,7 @@ import functools
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -18,6 +19,7 @@ from colofunc.api.placed import Cell, Placed
 from colofunc.core import compat, tree
 from colofunc.models import llama
 from colofunc.planner.forecast import Forecast
+from colofunc.runtime.mailbox import Outbox
 from colofunc.runtime.world import from_all
 
 RANKS = 2
@@ -79,7 +81,7 @@ CASES = {
 
 
 class Sent(compat.TorchDispatchMode):
-    """Counts the bytes that are handed to the backend to send. Between two ranks, an all-reduce sends its tensor."""
+    """Counts the bytes that are handed to gloo or a mailbox. Between two ranks, an all-reduce sends its tensor."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,6 +91,13 @@ class Sent(compat.TorchDispatchMode):
         if op.namespace == "c10d" and op.overloadpacket.__name__ in ("send", "allreduce_"):
             self.bytes += sum(x.nbytes for x in tree.leaves(args[0]))
         return op(*args, **(kwargs or {}))
+
+    def counting(self, send: Callable[..., None]) -> Callable[..., None]:
+        def counted(outbox: Outbox, tensors: list[torch.Tensor]) -> None:
+            self.bytes += sum(x.nbytes for x in tensors)
+            send(outbox, tensors)
+
+        return counted
 
 
 class Trial:
@@ -125,7 +134,7 @@ class Trial:
         forecast = Forecast(self._step, arguments, cluster=clusters[0])
         times = sorted(zip(map(forecast.seconds_on, clusters), self.seconds), key=_error)
         written = from_all(meters.bytes_sent(self.run, self._device))
-        with Sent() as sent:
+        with Sent() as sent, mock.patch.object(Outbox, "send", sent.counting(Outbox.send)):
             self.run()
         peak = meters.peak_bytes(self._renewed, self._device)
         predicted = explained.peak_bytes + explained.memory.host  # which on a CPU are the same memory
@@ -160,7 +169,7 @@ def main() -> None:
     parser.add_argument("--plans", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
     options = parser.parse_args()
     results = cf.launch(measure, RANKS, options.plans, options.scale, options.rounds)[0]
-    print(f"{'predicted, measured':34}{'bytes sent':>24}{'on sockets':>12}{'peak MB':>24}{'ms a step':>24}")
+    print(f"{'predicted, measured':34}{'bytes sent':>24}{'written':>12}{'peak MB':>24}{'ms a step':>24}")
     for name, (sent, memory, seconds, written) in results.items():
         print(
             f"{CASES[name].model + ', ' + name:34}{sent[0]:12}{sent[1]:12}{written or '':12}"

@@ -22,6 +22,12 @@ def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def _mailboxes() -> int:
+    """No process maps them, so the system counts them for none. A rank answers for half of each that it holds."""
+    files = [link for link in Path("/proc/self/fd").iterdir() if "colofunc mailbox" in str(link.resolve())]
+    return sum(link.stat().st_size for link in files) // 2
+
+
 def _batch() -> dict[str, torch.Tensor]:
     text = torch.randint(MODEL.vocabulary, (MODEL.batch, MODEL.length + 1), generator=torch.Generator())
     return {"tokens": text[:, :-1], "targets": text[:, 1:]}
@@ -68,7 +74,7 @@ def _measure(name: str) -> tuple[int, list[float]]:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
     losses = CONTENDERS[name][0]()
-    return resident("VmHWM") - before, losses
+    return resident("VmHWM") + _mailboxes() - before, losses
 
 
 def main(names: list[str]) -> None:

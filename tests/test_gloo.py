@@ -22,6 +22,7 @@ import colofunc as cf
 from colofunc import P
 from colofunc.runtime import transport
 
+KINDS = [transport.Neighbourly, transport.Pairwise, transport.Transport]
 BATCHES = [gpt_batch(seed) for seed in range(2)]
 TENSOR = cf.shard(params={**MEGATRON, "embed": P("tp")})
 STACKS = {
@@ -44,7 +45,7 @@ def _each_alone(kind):
     return {name: trained(cf.Mesh("cpu", **{axis: 2}), own, kind, 1) for name, (axis, own) in STACKS.items()}
 
 
-@pytest.mark.parametrize("kind", [transport.Pairwise, transport.Transport])
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_transform_trains_as_torch_does(kind):
     expected = torch_train(gpt_loss, gpt_params(1), BATCHES, clip=0.5)
     assert_close(cf.launch(_each_alone, 2, kind), [dict.fromkeys(STACKS, expected)] * 2)
@@ -52,7 +53,7 @@ def test_each_transform_trains_as_torch_does(kind):
 
 def test_all_of_them_together_train_as_torch_does():
     transforms = [TENSOR, cf.zero(stage=2), cf.pipeline(microbatches=3)]
-    found = on_mesh({"pp": 2, "dp": 2, "tp": 2}, trained, transforms, transport.Pairwise, 2)
+    found = on_mesh({"pp": 2, "dp": 2, "tp": 2}, trained, transforms, transport.Neighbourly, 2)
     assert_close(found[0], torch_train(gpt_loss, gpt_params(2), BATCHES, clip=0.5))
     torch.testing.assert_close(found, [found[0]] * 8, rtol=0, atol=0)
 
@@ -67,10 +68,10 @@ def _data(dtype, rows):
 def _moved(mesh):
     large = _data(torch.float32, 100_003)  # several chunks for each of three ranks
     summed = cf.shard(lambda _, x: (x.sum(1), x.amax(1), x.amin(1)), batch=P(None, "dp"))
-    for kind in (transport.Pairwise, transport.Transport):
+    for turn, kind in enumerate(KINDS):
         with mock.patch.object(transport, "transport_for", lambda device, kind=kind: kind):
             tree = [large, *(_data(dtype, 4) for dtype in DTYPES)]
-            tree = tree[:: 1 if kind is transport.Pairwise else -1]  # another order, and so another cached program
+            tree = tree[turn:] + tree[:turn]  # another order, and so another cached program
             rows = cf.place(tree, P("dp"), mesh=mesh)
             for found, x in zip(cf.unshard([*rows, *cf.place(rows, P(None, "dp"))]), tree * 2):
                 assert found.dtype == x.dtype and torch.equal(found.view(torch.uint8), x.view(torch.uint8))

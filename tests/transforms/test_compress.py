@@ -34,6 +34,7 @@ import colofunc as cf
 from colofunc import P
 from colofunc.planner import traffic
 from colofunc.runtime import narrow
+from colofunc.runtime.mailbox import Outbox
 from colofunc.runtime.transport import Pairwise, Transport
 
 BF16, FP16, E4M3, E5M2 = DTYPES = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -172,13 +173,13 @@ def test_zero_still_frees_gathered_weights_and_no_step_reads_a_number():
 
 def test_real_ranks_send_a_quarter_of_the_bytes():
     def work(mesh):
-        sizes, exchange = [], Pairwise.exchange
+        sizes, send = [], Outbox.send
 
-        def counted(self, sends, receives):
-            sizes[-1] += sum(x.nbytes for _, x in sends)
-            return exchange(self, sends, receives)
+        def counted(self, tensors):
+            sizes[-1] += sum(x.nbytes for x in tensors)
+            return send(self, tensors)
 
-        with mock.patch.object(Pairwise, "exchange", counted):
+        with mock.patch.object(Outbox, "send", counted):
             for loss in (DP(dot), stack(dot, DP, cf.compress(dtype=E4M3))):
                 sizes.append(0)
                 grad = cf.local(cf.grad(loss, mesh=mesh)(torch.ones(5001), normal(2, 5001).float()))

@@ -57,14 +57,16 @@ def _meet(group: Any) -> dict[int, Neighbour]:
         for peer, address in enumerate(_from_group(group, listener and (name, secret))):
             if listener and address and peer != own:
                 with contextlib.suppress(OSError):  # it is on another host, and gloo serves
-                    outboxes[peer] = Outbox(_offer(*address, own), ranks[peer])
+                    outboxes[peer] = Outbox(_offer(address[0], address[1], own), ranks[peer])
         reached = _from_group(group, set(outboxes))
-        found = {}
+        found: dict[int, Neighbour] = {}
         while listener and (callers := {peer for peer in outboxes if own in reached[peer]} - set(found)):
             if offered := _accept(listener, secret):
                 peer, ends = offered
-                inbox = Inbox(ends, ranks[peer])
-                found.update({peer: Neighbour(outboxes[peer], inbox)} if peer in callers else {})
+                if peer in callers:
+                    found[peer] = Neighbour(outboxes[peer], Inbox(ends, ranks[peer]))
+                else:
+                    ends.close()
     return found
 
 

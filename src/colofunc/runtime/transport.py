@@ -285,10 +285,8 @@ class Neighbourly(Pairwise):
 
     def _sorted(self, messages: Messages) -> tuple[Messages, Messages]:
         """Those for mailboxes, and those for gloo."""
-        near, far = [], []
-        for peer, x in messages:
-            (near if self._is_mailed(peer, [x]) else far).append((peer, x))
-        return near, far
+        near = [(peer, x) for peer, x in messages if self._is_mailed(peer, [x])]
+        return near, [(peer, x) for peer, x in messages if not self._is_mailed(peer, [x])]
 
     def _is_mailed(self, peer: int, tensors: Tensors) -> bool:
         """Both ends of a message decide alike."""
