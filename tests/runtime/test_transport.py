@@ -31,4 +31,16 @@ def test_a_large_even_tensor_is_scattered_and_gathered_with_no_copy():
 
     for results, sent, filled in simulate({"dp": 2}, work):
         torch.testing.assert_close(results, [3 * normal(size) for size in (2, 16, 17, 4)])
-        assert sent == filled == [True, False]
+        assert sent == filled == [True, False, False]
+
+
+def test_ranks_whose_tensors_lie_differently_make_the_same_calls():
+    def work(mesh):
+        transport = Transport(world.process_group((0, 1), "cpu"), cf.rank(), 2)
+        transport.alone_bytes = 64
+        large = normal(16, 2)[:, 0]  # as a column of merged matmuls lies, on a rank that had rows enough to merge them
+        wholes = [normal(4), large if cf.rank() else large.contiguous()]
+        return transport.reduce_scatter([*zip(*(x.chunk(2) for x in wholes))], "sum")()
+
+    expected = zip(*((2 * x).chunk(2) for x in (normal(4), normal(16, 2)[:, 0])))
+    torch.testing.assert_close(simulate({"dp": 2}, work), [*expected])

@@ -82,7 +82,7 @@ def _gathered(batches: list[list[int]], waits: list[Callable[[], list[Tensor]]])
 
 
 def _as_rows(pieces: Tensors) -> Tensor | None:
-    """The matrix of which these are the rows, if they are a flat tensor's equal parts. All ranks answer alike."""
+    """The matrix of which these are the rows, if they are a flat tensor's equal parts."""
     first, length = pieces[0], pieces[0].numel()
     for index, x in enumerate(pieces):
         if x.shape != (length,) or compat.storage_id(x) != compat.storage_id(first) or x.stride() != (1,):
@@ -184,13 +184,14 @@ class Transport:
     def _in_rows(self, pieces: Sequence[Tensors]) -> list[tuple[list[int], list[Tensors], Tensor]]:
         """Each batch of tensors, with its pieces and a buffer that has a row for each rank.
 
-        A large tensor whose pieces already lie in rows is its own buffer, so a matmul has written it straight into
-        its bucket. The backends want equal rows, so the others' short ones end in padding that nobody reads.
+        Sizes alone decide the batches, since strides may differ between ranks. A tensor that travels alone, and whose
+        pieces already lie in rows, is its own buffer, so a matmul has written it straight into its bucket. The
+        backends want equal rows, so the others' short ones end in padding that nobody reads.
         """
-        ready = [_as_rows(own) if own[0].nbytes * self.size >= self.alone_bytes else None for own in zip(*pieces)]
         found = []
-        for batch in _batches([rows is not None for rows in ready]):
-            taken, rows = [_taken(own, batch) for own in pieces], ready[batch[0]]
+        for batch in _batches([x.nbytes * self.size >= self.alone_bytes for x in pieces[0]]):
+            taken = [_taken(own, batch) for own in pieces]
+            rows = _as_rows([own[0] for own in taken]) if len(batch) == 1 else None
             if rows is None:
                 rows = taken[0][0].new_empty(self.size, max(sum(x.numel() for x in own) for own in taken))
             found.append((batch, taken, rows))
