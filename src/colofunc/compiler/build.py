@@ -100,6 +100,7 @@ def build(
         groups=like.program.groups if like else _groups(graph, mesh),
         digest=like.program.digest if like else _digest(graph, planned, mesh),
         donated=frozenset(taken),
+        whole_bytes=sum(value.bytes for value in graph.inputs),
     )
     offloads = bool(planned.offload) or any(node.op is ops.STOW for node in graph.nodes)
     return Built(program, graph, fallbacks, _undivided(graph, planned), offloads, lowering.runs)

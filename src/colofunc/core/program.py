@@ -83,6 +83,7 @@ class Program:
     groups: tuple[Group, ...]  # of all ranks' programs, since all ranks make each group together
     digest: str  # equal on ranks that run the same plan
     donated: frozenset[Register] = frozenset()
+    whole_bytes: int = 0  # of the inputs at their global shapes, and so equal on all ranks
 
 
 def registers(item: Any) -> list[Register]:

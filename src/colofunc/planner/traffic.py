@@ -73,14 +73,14 @@ def staged_bytes(call: Start, gpu: bool) -> int:
 
     def staged(part: Part) -> float:
         whole, cuts = whole_bytes(call, part), [cut for cut in (part.scatter, part.gather) if cut]
-        small = whole < (Transport.alone_bytes if gpu else Pairwise.alone_bytes * (count if cuts else 1))
+        small = whole < (Transport.alone_bytes if gpu else Pairwise.alone_bytes)
         if kind == "all_reduce":
             return whole * ((small and several) + (not gpu and whole <= _SMALL_BYTES))
         if part.wire:
             return whole
         if gpu and kind in ("all_gather", "reduce_scatter"):
             return whole * (small or cuts[0].before > 1 or len(set(cuts[0].lengths)) > 1)
-        copies = 2 if small and several and cuts else sum(cut.before > 1 for cut in cuts)
+        copies = sum(cut.before > 1 for cut in cuts)  # a mailbox takes dense pieces as they lie
         terms = (count - 2) * (kind == "reduce_scatter")  # the first to arrive becomes the result
         return whole * (copies * (count - 1) + terms) / count
 

@@ -19,7 +19,7 @@ _CHECK_BYTES = 1 << 22  # of results, between two looks at the heap
 def connect(program: Program, rank: int, device: torch.device) -> dict[Group, transport.Transport]:
     """This rank's transports. All ranks make all groups, before any program needs one."""
     groups = {ranks: world.process_group(ranks, device.type) for ranks in program.groups}
-    kind = transport.transport_for(device)
+    kind = functools.partial(transport.transport_for(device), frugal=program.whole_bytes >= _LARGE_BYTES)
     return {ranks: kind(group, ranks.index(rank), len(ranks)) for ranks, group in groups.items() if rank in ranks}
 
 

@@ -102,11 +102,14 @@ def _then(works: Sequence[Any], finish: Callable[[], Result]) -> Callable[[], Re
 
 
 class Transport:
-    """Lists with one entry for each rank are in the order of the group, in which this rank is number `index`."""
+    """Lists with one entry for each rank are in the order of the group, in which this rank is number `index`.
+
+    If `frugal`, on which all ranks must agree, it gives up some speed to hold less.
+    """
 
     alone_bytes = 1 << 22  # from this size on, a message of its own is cheaper than a copy into a shared one
 
-    def __init__(self, group: Any, index: int, size: int) -> None:
+    def __init__(self, group: Any, index: int, size: int, frugal: bool = False) -> None:
         self.group, self.index, self.size = group, index, size
         self._peers = [(index + step) % size for step in range(1, size)]
 
@@ -248,9 +251,9 @@ class Pairwise(Transport):
 
 
 class Neighbourly(Pairwise):
-    def __init__(self, group: Any, index: int, size: int) -> None:
+    def __init__(self, group: Any, index: int, size: int, frugal: bool = False) -> None:
         super().__init__(group, index, size)
-        self._neighbours = neighbours(group)
+        self._neighbours, self._most_bytes = neighbours(group), _CHUNK_BYTES // size if frugal else _MAILED_BYTES
 
     def begin(self) -> None:
         for neighbour in self._neighbours.values():
@@ -291,7 +294,7 @@ class Neighbourly(Pairwise):
 
     def _is_mailed(self, peer: int, tensors: Tensors) -> bool:
         """Both ends of a message decide alike."""
-        return peer in self._neighbours and 0 < sum([x.nbytes for x in tensors]) <= _MAILED_BYTES
+        return peer in self._neighbours and 0 < sum([x.nbytes for x in tensors]) <= self._most_bytes
 
 
 def _chunks(x: Tensor) -> Tensors:
