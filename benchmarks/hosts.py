@@ -58,7 +58,8 @@ def _work(options: argparse.Namespace) -> None:
             [meters.timed(partial(step, 0), torch.device("cpu"))[0] for step in (on, off)]
             for _ in range(options.rounds)
         ]
-        report[plan] = {"losses": losses, "seconds": [statistics.median(each) for each in zip(*rounds)]}
+        seconds = [statistics.median(each) for each in zip(*rounds)]
+        report[plan] = {"losses": losses, "seconds": seconds, "ratio": statistics.median(b / a for a, b in rounds)}
     if cf.rank() == 0:
         options.report.with_suffix(".part").write_text(json.dumps(report))
         options.report.with_suffix(".part").rename(options.report)
@@ -119,7 +120,7 @@ def _measure(options: argparse.Namespace) -> bool:
             (on, off), verdict = found["seconds"], "equal" if found["losses"] == expected[plan] else "DIFFER from"
             print(
                 f"{plan} at {options.rate}: the losses {verdict} one host's. "
-                f"A step takes {on:.2f} s with overlap and {off:.2f} s without: {off / on:.2f} times."
+                f"A step takes {on:.2f} s with overlap and {off:.2f} s without: {found['ratio']:.2f} times."
             )
 
         _ip("-n", hosts[1], "link", "set", LINK, "down")
@@ -137,7 +138,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
     parser.add_argument("--workload", default="medium", help="as for python -m benchmarks (default: medium)")
     parser.add_argument("--rate", default="2gbit", help="of the link each way, in tc's units (default: 2gbit)")
-    parser.add_argument("--rounds", type=int, default=7, help="timed steps with and without overlap (default: 7)")
+    parser.add_argument("--rounds", type=int, default=15, help="timed steps with and without overlap (default: 15)")
     parser.add_argument("--timeout", type=float, default=20, help="COLOFUNC_TIMEOUT, in seconds (default: 20)")
     parser.add_argument("--report", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()

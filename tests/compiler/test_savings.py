@@ -92,6 +92,17 @@ def test_collectives_go_in_buckets_and_overlap_with_matmuls(stage, kind):
     assert sum(not any(start < index < wait for index in work) for start, wait in spans) <= 3
 
 
+@pytest.mark.parametrize(("stage", "optimizer"), [(0, cf.optim.adamw(1)), (1, cf.optim.sgd(1, momentum=0.9))])
+def test_new_weights_are_gathered_during_the_backward_pass(stage, optimizer):
+    loss = cf.zero(gpt_loss, stage=stage) if stage else cf.shard(gpt_loss, batch=P("dp"))
+    program = step_programs({"dp": RANKS}, cf.train_step(loss, optimizer), *model(), ranks=[0])[0]
+    work = matmuls(program)
+    for kind in ("reduce_scatter", "all_gather"):
+        sizes = {span: sum(x.bytes for x in program.instructions[span[0]].args[0]) for span in in_flight(program, kind)}
+        hidden = [size for (start, wait), size in sizes.items() if any(start < index < wait for index in work)]
+        assert sum(hidden) >= 0.75 * sum(sizes.values()) > 0  # all but the first layer's and the embedding's
+
+
 @pytest.mark.parametrize(("stage", "passes"), [(0, 2), (1, 2), (2, 4)])
 def test_only_zero_2_reduces_after_each_microbatch(stage, passes):
     loss = cf.zero(gpt_loss, stage=stage) if stage else cf.shard(gpt_loss, batch=P("dp"))

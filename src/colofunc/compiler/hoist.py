@@ -1,7 +1,7 @@
-"""Moves each leaf's fused update into the backward pass, if nothing waits for all the gradients, as clipping does.
+"""Moves each leaf's update into the backward pass, if nothing waits for all the gradients, as clipping does.
 
-Its gradient is then freed at once, so a rank never holds all of them. The order shapes the buckets, so it rests only
-on what is the same for all ranks of a group.
+Its gradient is then freed at once, so a rank never holds all of them, and the gather of its new weights hides behind
+the rest of that pass. The order shapes the buckets, so it rests only on what is the same for all ranks of a group.
 """
 
 from colofunc.compiler.task import Task, bases_of
@@ -11,7 +11,7 @@ from colofunc.graph import adamw
 
 def hoist_updates(tasks: list[Task]) -> list[Task]:
     makers = {register: task for task in tasks for register in task.writes}
-    steps = {task for task in tasks if task.instruction.call is adamw.STEP.kernel}
+    steps = {task for task in tasks if task.instruction.call is adamw.STEP.kernel or task.refills}
     movable = set(steps)  # with the light work that leads to them: a rate, a slice
     for task in reversed(tasks):
         if task in movable:
@@ -27,7 +27,8 @@ def hoist_updates(tasks: list[Task]) -> list[Task]:
         after[task] = index
         if task in movable:
             ready = [after[makers[x]] for x in task.reads if x in makers]
-            free = [last_read.get(bases.get(x, x), -1) for x, _ in task.overwrites]
+            taken = [*(x for x, _ in task.overwrites), *task.into.values()]
+            free = [last_read.get(bases.get(x, x), -1) for x in taken]
             after[task] = min(index, max([-1, *ready, *free]))
             # Messages that stand side by side must stay so, to progress together.
             while after[task] < index and tasks[after[task]].pace == "in order" == tasks[after[task] + 1].pace:

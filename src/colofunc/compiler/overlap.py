@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from colofunc.compiler.task import Task
+from colofunc.compiler.task import Task, bases_of
 from colofunc.core.program import Instruction, Register, Start, Wait
 from colofunc.graph import adamw
 
 _BUCKETS = 64  # a bucket is this share of a rank's state, between these sizes:
 _LEAST_BYTES, _MOST_BYTES = 1 << 21, 1 << 25
 _HEAVY = 3  # buckets
-_IN_FLIGHT = 2  # of reductions, and of messages; each holds on to its buffers
+_IN_FLIGHT = 2  # of reductions, of gathers, and of messages; each holds on to its buffers
 
 
 @dataclass(eq=False)
@@ -30,16 +30,31 @@ class _Bucket:
     def travels(self) -> bool:
         return isinstance(self.tasks[0].instruction.call, Start)
 
+    @property
+    def queue(self) -> str:
+        """Gathers count apart, or each would force a wait for a reduction that has only just started."""
+        return "refill" if self.tasks[0].refills else self.tasks[0].pace
+
 
 def bucket_bytes(total: int) -> int:
     return min(max(total // _BUCKETS, _LEAST_BYTES), _MOST_BYTES)
 
 
 def overlap(tasks: list[Task], limit: int) -> list[Task]:
+    _weigh_updates(tasks)
     walk = _Walk(limit)
     for item in _prefetched(tasks, limit):
         walk.take(item)
     return walk.finish()
+
+
+def _weigh_updates(tasks: list[Task]) -> None:
+    """An update weighs as much as the gather that follows it, or one bucket of them would release a burst of those."""
+    bases = bases_of(task for task in tasks if task.renames and task.reads)
+    updates = {task.writes[0]: task for task in tasks if task.instruction.call is adamw.STEP.kernel}
+    for task in tasks:
+        if task.refills and (update := updates.get(bases.get(task.reads[0], task.reads[0]))):
+            update.weight = task.weight
 
 
 def _key(task: Task) -> Hashable:
@@ -107,8 +122,8 @@ class _Walk:
                 self._pending.update(dict.fromkeys(item.writes, _Bucket(None)))
             else:
                 self._submit(item)
-        for pace in ("later", "in order") if self._messages is None and len(self._flying) > 1 else ():
-            while self._too_many(flying := [b for b in self._flying if b.tasks[0].pace == pace and b.travels]):
+        for queue in ("later", "refill", "in order") if self._messages is None and len(self._flying) > 1 else ():
+            while self._too_many(flying := [b for b in self._flying if b.queue == queue and b.travels]):
                 self._finish(flying[0])
         while done := next((bucket for bucket in self._flying if not bucket.travels), None):
             self._finish(done)  # an update, which is over once it has started

@@ -31,6 +31,11 @@ class Task:
     into: dict[Register, Register] = field(default_factory=dict)  # for a result, a donated buffer that could take it
 
     @property
+    def refills(self) -> bool:
+        """Whether it gathers a leaf's new value over the old one, which takes no memory and which nothing awaits."""
+        return bool(self.into) and self.pace == "later"
+
+    @property
     def reads(self) -> list[Register]:
         return registers((self.instruction.args, self.instruction.kwargs))
 
