@@ -54,6 +54,20 @@ def direct(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
+_CPU_ATTENTION: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def cpu_attention(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result and its log-sum-exp, which the meta kernel of torch 2.11 gives as float32 even for float64."""
+    out, lse = _CPU_ATTENTION(*args, **kwargs)
+    return out, lse.double() if out.dtype == torch.float64 else lse
+
+
+def for_fakes(op: OpOverload) -> Callable[..., Any]:
+    """The op, corrected where its meta kernel disagrees with its real one."""
+    return cpu_attention if op is _CPU_ATTENTION else op
+
+
 storage_id: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
 
 

@@ -64,7 +64,7 @@ def _attention(
         return flash.attention_forward(q, k, v, mask, causal, scale)
     q, k, v, mask = _operands(kernel, q, k, v, mask)
     if kernel == "cpu":
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+        return compat.cpu_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
     if kernel == "flash":
         return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
     if kernel == "efficient":

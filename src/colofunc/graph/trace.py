@@ -206,7 +206,7 @@ class Tracer(compat.TorchDispatchMode):
                 return op(args[0], [index for indices in masks for index in indices])
         first = args[0] if args and isinstance(args[0], Tensor) else None
         parent = None if first is None else Window.of(first)
-        result = op(*args, **kwargs)
+        result = compat.for_fakes(op)(*args, **kwargs)
         if isinstance(result, Tensor) and result.layout != torch.strided:
             raise Error(f"{self.builder.origin.source} makes a sparse tensor, which cannot be traced. Use a dense one.")
         if schemas.written(op) and torch.Tag.inplace_view not in op.tags:
