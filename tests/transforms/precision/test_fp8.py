@@ -104,7 +104,12 @@ def test_an_infinity_is_not_scaled_away():
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_the_emulation_equals_torchs_kernel(dtype):
     (a, rows), (b, columns) = quantized(normal(5, 32).float(), 1, dtype), quantized(normal(48, 32).float().T, 0, E4M3)
-    assert_within_bfloat16(scaled.emulated(a, b, rows, columns), scaled.native(a, b, rows, columns), steps=2)
+    if scaled.has_kernel(a.device, dtype):
+        expected = scaled.native(a, b, rows, columns)
+    else:  # it takes one scale for each operand, as on torch 2.11's CPU, so it gets one row and one column at a time
+        lefts, rights = [*zip(a.split(1), rows.split(1))], [*zip(b.split(1, 1), columns.split(1, 1))]
+        expected = torch.tensor([[scaled.native(x, y, row, column) for y, column in rights] for x, row in lefts])
+    assert_within_bfloat16(scaled.emulated(a, b, rows, columns), expected, steps=2)
 
 
 def test_a_device_with_the_kernel_uses_it(monkeypatch):
