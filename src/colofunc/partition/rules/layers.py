@@ -66,7 +66,8 @@ def _distances(node: Node) -> Rule | None:
     if any(value.shape[:-2] != lead for value in node.inputs):
         return None
     x1, x2, pairs = ([*range(len(lead)), *last] for last in (("i", None), ("j", None), "ij"))
-    return Rule(by_name(node, x1=x1, x2=x2, grad=pairs, cdist=pairs), [x1 if node.arg("grad") else pairs])
+    # By position: the gradient's name in the schema differs between versions of torch.
+    return Rule([pairs, x1, x2, pairs], [x1]) if node.arg("cdist") else Rule([x1, x2], [pairs])
 
 
 @rule_of("""
