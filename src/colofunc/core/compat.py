@@ -241,12 +241,15 @@ custom_function_call: Any = torch._functorch.autograd_function.custom_function_c
 
 def around_custom_functions(around: Callable[..., Any]) -> Patch:
     """Sends `Function.apply(*args)` through `around(apply, Function, *args)`. A mode alone would not see it."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    native = vars(torch._C._FunctionBase)["apply"]
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        return super(base, kind).apply(*args, **kwargs)
+        return native.__get__(None, kind)(*args, **kwargs)
 
-    return Patch(base, "apply", classmethod(functools.partial(around, apply)))
+    # From torch 2.14 on, `Function.apply` is the native one, and no longer passes through its base class.
+    owner: Any = torch.autograd.Function
+    owner = owner if vars(owner)["apply"] is native else torch.autograd.function._SingleLevelFunction
+    return Patch(owner, "apply", classmethod(functools.partial(around, apply)))
 
 
 # `(tensor, mean, std, a, b, generator)`. It draws again until all values fit, which no trace can follow.
