@@ -161,6 +161,17 @@ def test_the_state_stays_exact(stage):
     assert_close(simulate({"dp": 2}, work), [normal(6) - 4e-6] * 2)
 
 
+def test_the_state_stays_exact_where_the_update_shares_a_gather():
+    """The moments are split in another order than the weights, so the update's piece comes from the whole weight."""
+    zeros = cf.zero(axis="dp", stage=1), cf.zero(axis="dq", stage=3)
+    loss = stack(lambda w, x: (x @ w).square().sum(), *zeros, cf.compress(axis="dq", dtype=BF16))
+
+    def work(mesh):
+        return train(cf.train_step(loss, cf.optim.adamw(0.0), mesh=mesh), normal(6, 4), [normal(6, 6)])[1]
+
+    assert all(torch.equal(w, normal(6, 4)) for w in simulate({"dp": 2, "dq": 3}, work, alike=True))
+
+
 def test_zero_still_frees_gathered_weights_and_no_step_reads_a_number():
     def program(*transforms):
         step = cf.train_step(stack(gpt_loss, cf.zero(), *transforms), cf.optim.adamw(1))

@@ -19,6 +19,8 @@ def movements(graph: Graph, sizes: dict[str, int], params: set[Value]) -> Iterat
     ops_of_stages = {(node.origin.step, node.origin.source) for node in scheduled if node.origin.scopes}
     copies = [x for x in graph.nodes if not move_of(x) and (x.origin.step, x.origin.source) in ops_of_stages]
     computed = graph.downstream(value for node in (*scheduled, *copies) for value in node.outputs)
+    # The update may cut its piece of a weight from a gather that the forward pass asked for.
+    updated = {step for node in graph.nodes if node.origin.role == "update" for x in node.inputs for step in _way(x)}
     for node in graph.nodes:
         if node.kwargs.get("exact") or not _may_round(node, sizes):
             continue
@@ -28,7 +30,7 @@ def movements(graph: Graph, sizes: dict[str, int], params: set[Value]) -> Iterat
                 yield node, "gradients"
         elif x not in computed:
             asked = move_of(node) == "all_gather" and not node.origin.source  # by the plan, and by no op
-            if asked and _stored(x) in params:
+            if asked and _way(x)[-1] in params and node.outputs[0] not in updated:
                 yield node, "weights"
         elif len(x.shape) > 1 and x.shape[-1] > 1:  # and not a statistic of each row, as of a softmax or a norm
             yield node, "activations"
@@ -45,7 +47,9 @@ def _may_round(node: Node, sizes: dict[str, int]) -> bool:
     return x.dtype.is_floating_point and x.numel > 1 and getattr(x.layout[axis], "op", "sum") == "sum"
 
 
-def _stored(value: Value) -> Value:
-    while value.node and (move_of(value.node) or value.node.op is ops.CAST):
-        value = value.node.inputs[0]
-    return value
+def _way(value: Value) -> list[Value]:
+    """A value, and each form that it had before a movement or a cast."""
+    way = [value]
+    while (node := way[-1].node) and (move_of(node) or node.op is ops.CAST):
+        way.append(node.inputs[0])
+    return way
