@@ -4,7 +4,7 @@ import math
 import os
 
 import pytest
-from harness import assert_close, uncompiled_regions
+from harness import uncompiled_regions
 from random_programs import Case
 from simulator import simulate
 
@@ -28,7 +28,7 @@ def test_on_simulated_ranks(seed, monkeypatch):
     kind = transport.Transport if seed % 3 else transport.Pairwise
     monkeypatch.setattr(kind, "alone_bytes", 100 if seed % 5 else 1 << 18)
     with uncompiled_regions():
-        assert_close(simulate(case.sizes, case.found, transport=kind, alike=True), [case.expected()] * case.ranks)
+        case.check(simulate(case.sizes, case.found, transport=kind, alike=True))
 
 
 def _found(cases):
@@ -40,4 +40,13 @@ def test_on_gloo_ranks():
     cases = [case for seed in SEEDS if (case := Case(seed + 10**6, most_ranks=4)).ranks == 4]
     cases = cases[: math.ceil(len(SEEDS) / 12)]
     assert cases
-    assert_close(cf.launch(_found, 4, cases), [[case.expected() for case in cases]] * 4)
+    for case, ranks in zip(cases, zip(*cf.launch(_found, 4, cases))):
+        print(case)
+        case.check(list(ranks))
+
+
+def test_the_first_seeds_draw_every_transform():
+    notes = "\n".join(str(Case(seed)) for seed in range(18))
+    drawn = ["shard(", "zero(", "pipeline(", "accumulate(", "precision(", "freeze(", "compress(", "'dtype': "]
+    drawn += ["'policy': ", "self.offload={'offload': 'cpu'", "self.offload={'offload': 'disk'"]
+    assert [each for each in drawn if each not in notes] == []
