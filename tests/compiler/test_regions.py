@@ -83,6 +83,19 @@ def test_more_layers_and_microbatches_compile_nothing_more():
         assert 0 < distinct(3, 3) == distinct(6, 4)
 
 
+def test_a_region_reads_each_microbatch_where_it_lies():
+    """A piece of one row is sliced again inside the region, which all microbatches share."""
+
+    def loss(w, x):
+        return ((x.sin() * 2) @ w).square().sum()
+
+    split = stack(loss, cf.accumulate(microbatches=3), cf.pipeline(microbatches=3))
+    w, batches = normal(4, 2), [normal(3, 4)]
+    with uncompiled_regions():
+        found = train(cf.train_step(split, cf.optim.adamw(1e-2), compile=True), w, batches)
+    assert_close(found, torch_train(loss, w, batches))
+
+
 def test_a_donated_cache_is_still_written_in_place():
     def decode(cache, x):
         cache[2:3] = (x * 2).sin()

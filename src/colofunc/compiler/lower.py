@@ -37,10 +37,12 @@ def _take_piece(x: Tensor, cut: Cut, index: int, shape: Shape) -> Tensor:
     return cut.pieces(x)[index].contiguous().view(shape)
 
 
-def _take_run(x: Tensor, start: int, shape: Shape, strides: Shape) -> Tensor:
-    """The same in fewer calls, for a piece whose elements are consecutive."""
-    x = x.contiguous()
-    return x.as_strided(shape, strides, x.storage_offset() + start)
+def _take_run(x: Tensor, start: int, count: int, shape: Shape) -> Tensor:
+    """The same in fewer calls, for a piece whose elements are consecutive.
+
+    It must not read `storage_offset`, which a compiled region would keep from its first call.
+    """
+    return x.ravel().narrow(0, start, count).view(shape)
 
 
 def _join_pieces(pieces: Sequence[Tensor], cut: Cut, shape: Shape) -> Tensor:
@@ -194,8 +196,7 @@ class Lowering(Emitter):
         if move == "slice":
             cut = out.layout.cut(axis, out.shape, sizes, at)
             if cut.before == 1 and result.bytes:
-                strides = tuple(math.prod(result.shape[dim + 1 :]) for dim in range(len(result.shape)))
-                args = (inputs[0], sum(cut.lengths[: at[axis]]) * cut.after, result.shape, strides)
+                args = (inputs[0], sum(cut.lengths[: at[axis]]) * cut.after, math.prod(result.shape), result.shape)
                 return self.emit(_take_run, args, result, view="plain")
             return self.emit(_take_piece, (inputs[0], cut, at[axis], result.shape), result, view="plain")
         if move == "concatenate":
