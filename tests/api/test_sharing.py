@@ -58,6 +58,15 @@ def test_a_state_with_whole_moments_keeps_them_whole():
         assert set(collectives) == {"all_reduce"}
 
 
+def test_whole_gradients_and_no_moments_need_no_gather():
+    def work(mesh):
+        step = cf.train_step(cf.shard(loss, batch=P("dp")), cf.optim.sgd(1.0), mesh=mesh)
+        state = step.apply_gradients(step.init(PARAMS, BATCHES[0]), PARAMS)
+        return held(state.params), count_collectives(next(iter(step._updates._programs.values())).program)
+
+    assert simulate({"dp": 2}, work) == [(held(PARAMS), {})] * 2
+
+
 def test_rounded_gradients_keep_their_all_reduce():
     def work(mesh):
         split = cf.compress(cf.shard(loss, batch=P("dp")), dtype=torch.bfloat16)

@@ -184,7 +184,8 @@ class TrainStep:
         for leaf in leaves:
             owners = {axis: placement for axis, placement in fixed[leaf.value].items if isinstance(placement, Owned)}
             leaf.moments = Layout.of({**dict(leaf.moments.items), **owners})
-        self._sharing.apply(leaves, mesh, [(x, fixed[x]) for x in values_of(state.opt_state)])
+        if moments := [(x, fixed[x]) for x in values_of(state.opt_state) if x.shape]:  # else it would only add a gather
+            self._sharing.apply(leaves, mesh, moments)
         job.offload(plan.offload, [])
         floating = [leaf.value.dtype.is_floating_point for leaf in leaves]
         trained, given = self._trained.get(tree.flatten(state.params)[1], floating), dict(_by_path(grads))
