@@ -126,15 +126,15 @@ def _ranks(cluster: Any) -> int:
 
 
 def _cluster_at_hand(mesh: Mesh, shared: bool) -> Cluster:
-    """Presets, with each device's real memory. A GPU that has none counts as an A100."""
+    """Presets, with each device's real memory. A GPU that has none counts as an H100, as for `explain`."""
     device = mesh.device
     usual = min(mesh.size, _USUAL) if device.type == "cuda" else mesh.size
     count = int(os.environ.get("LOCAL_WORLD_SIZE", usual)) if shared else usual
     if device.type == "cuda" and not torch.cuda.is_available():
-        return presets.cluster_for("auto()", "h100", mesh.size)  # as for `explain`
+        return presets.cluster_for("auto()", "h100", mesh.size)
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
-        name, memory = presets.preset_of(found.name) or "a100", found.total_memory
+        name, memory = presets.preset_of(found.name) or "h100", found.total_memory
     else:
         name, memory = "cpu", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // count
     own = presets.cluster(dataclasses.replace(presets.DEVICES[name], memory=memory), gpus=count).hosts[0]
