@@ -45,10 +45,6 @@ def join_job() -> None:
         world.start()
 
 
-def _from_all(item: Any) -> list[Any]:
-    return world.from_all(item) if world_size() > 1 else [item]
-
-
 def check_tensors(caller: str, tensors: dict[str, Tensor]) -> None:
     def fault(x: Tensor) -> str | None:
         if isinstance(x, Placed):
@@ -113,11 +109,11 @@ class _Save:
                 self.made = folders.claim(self.folder, self.id)
             except (OSError, Error) as error:
                 self.failure = error
-        reports = _from_all((digest, self.id, self.failure))
+        reports = world.from_all((digest, self.id, self.failure))
         _, self.id, self.failure = reports[0]
         if other := next((index for index, report in enumerate(reports) if report[0] != reports[0][0]), None):
             self._abandon()
-            found = _from_all(self.described if self.rank in (0, other) else None)
+            found = world.from_all(self.described if self.rank in (0, other) else None)
             ours, theirs = found[0], found[other]
             raise Error(
                 f"save(): ranks 0 and {other} differ in:"
@@ -183,7 +179,7 @@ class _Save:
                     raise error
         except Error:
             self._abandon()
-            _from_all(None)
+            world.from_all(None)
             raise
         with together():
             if self.rank == 0:
@@ -261,7 +257,7 @@ def latest(folder: StrPath) -> Path | None:
             found = folders.newest(parent) if rank() == 0 else None
         except OSError as error:
             raise Error(f"latest(): cannot list {parent}: {error.strerror}.") from error
-    found = _from_all(found and found.relative_to(parent))[0]
+    found = world.from_all(found and found.relative_to(parent))[0]
     return found and Path(folder).expanduser() / found
 
 

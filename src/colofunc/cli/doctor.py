@@ -74,7 +74,7 @@ def examine(mesh: cf.Mesh, only: list[str], seconds: float) -> None:
         raise cf.Error(f"--only: no check's name contains that. They are {'; '.join(check.name for check in every)}.")
     with _limited("meeting the other ranks", seconds):
         world.bind(mesh)
-        passed, has_triton = [_environment(device)], all(_from_all(colofunc_kernels.available(device)))
+        passed, has_triton = [_environment(device)], all(world.from_all(colofunc_kernels.available(device)))
     if not has_triton and chosen != (chosen := [check for check in chosen if not check.name.startswith("kernel")]):
         say(f"skip  {'kernels':36}  they need a GPU and Triton on every rank, and COLOFUNC_KERNELS not 0")
     for check in chosen:
@@ -110,10 +110,6 @@ def _limited(name: str, seconds: float) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _from_all(item: Any) -> list[Any]:
-    return world.from_all(item) if cf.world_size() > 1 else [item]
-
-
 def _line(name: str, fault: str | None, detail: str) -> bool:
     say(f"{'FAIL' if fault else 'ok':4}  {name:36}  {fault or detail}")
     return not fault
@@ -129,7 +125,7 @@ def _passes(check: checks.Check) -> bool:
         if cf.world_size() > 1 and not isinstance(error, cf.Error):
             raise  # the ranks may now be in different calls
         fault = str(error) if isinstance(error, cf.Error) else f"{type(error).__name__}: {error}"
-    errors, faults = zip(*_from_all((found, fault)))
+    errors, faults = zip(*world.from_all((found, fault)))
     failed = [rank for rank, own in enumerate(faults) if own]
     fault = f"on rank {', '.join(map(str, failed))}: {faults[failed[0]]}" if failed else None
     result = "agrees" if None in errors else f"error {max(errors):.1e}"
@@ -151,7 +147,7 @@ def _environment(device: torch.device) -> bool:
         hardware = f"{device}, {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}"
         software |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
         identity = str(gpu.uuid)
-    places, versions, gpus = zip(*_from_all((f"{platform.node()}, {hardware}", software, identity)))
+    places, versions, gpus = zip(*world.from_all((f"{platform.node()}, {hardware}", software, identity)))
     say(f"{', '.join(f'{name} {version}' for name, version in software.items())}, on {sys.platform}")
     shown = sorted(name for name in os.environ if name.startswith(_VARIABLES) and not name.endswith("_KEY"))
     say(" ".join(f"{name}={os.environ[name]}" for name in shown))

@@ -128,6 +128,7 @@ def process_group(ranks: Group, device_type: str) -> Any:
 
 def from_all(item: Any) -> list[Any]:
     """Every rank's item. It travels on the default group, so it can never be mistaken for a program's data."""
-    items = [None] * world_size()
-    dist.all_gather_object(items, item)
+    items = [item] * world_size()
+    if len(items) > 1:
+        dist.all_gather_object(items, item)
     return items
