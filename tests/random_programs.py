@@ -225,7 +225,9 @@ class Case:
         if data != zeroed or self._chance(0.2):
             rows, others = data[: self._random.choice([1, 2, 2])], ["tp"] * ("tp" in self.sizes and self._chance(0.3))
             spec = P(tuple(rows), tuple(data[len(rows) :] + others))
-            self._add(cf.shard, batch=spec, attention=self._random.choice(["ring", "ulysses"]))
+            attention = self._random.choice(["ring", "ulysses"])
+            one_head = any(kind == "attention" for kind, *_ in self.layers)  # which Ulysses refuses
+            self._add(cf.shard, batch=spec, attention="ring" if one_head else attention)
         if axes := [axis for axis in self.sizes if axis == "tp" or (axis in data and self._chance(0.2))]:
             self._add(cf.shard, params={name: self._spec(x.dim(), axes) for name, x in self.params.items()})
 

@@ -133,6 +133,15 @@ def test_ulysses_takes_four_all_to_alls_each_way():
     assert counts["all_to_all"] == 8
 
 
+def test_ulysses_refuses_a_single_head_and_names_the_ring():
+    def loss(params, batch):
+        return F.scaled_dot_product_attention(*[batch[:, None] @ params] * 3, is_causal=True).sum()
+
+    loss = cf.shard(loss, batch=P(None, "cp"), attention="ulysses")
+    with pytest.raises(cf.Error, match=r"parallel.py:\d+ has no heads left to split over 'cp'. Use 'ring'"):
+        gradient_programs({"cp": 2}, loss, torch.ones(3, 3), torch.ones(2, 4, 3))
+
+
 def test_an_unknown_attention_is_refused():
     with pytest.raises(cf.Error, match="'ring' or 'ulysses'"):
         cf.shard(gpt_loss, batch=P(None, "cp"), attention="flash")
