@@ -59,7 +59,8 @@ LAYERS = {
 KINKED = ["largest", "in place"]  # a small rounding of their input may change their gradient wholly
 STATISTICS = ("mean", "variance")  # the names of batch norm's leaves begin so
 SCHEDULES = {"gpipe": 1, "1f1b": 1, "zb-h1": 1, "zb-h2": 1, "interleaved": 2, "zb-v": 2}  # with the stages on a rank
-# By the narrowest dtype of a case: the error that a result may have, as a part of its norm.
+# By the narrowest dtype of a case: the error that a result may have, as a part of its norm. A rare program whose
+# gradient nearly cancels errs by more on one device too, so try a failing seed there first.
 ROUNDING = {
     torch.float32: 1e-4,
     torch.float16: 0.02,
