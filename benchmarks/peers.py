@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as autograd_config
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -122,7 +123,9 @@ def one_f_one_b(workload: Workload, mesh: cf.Mesh) -> Step:
 
 
 def zero_bubble_v(workload: Workload, mesh: cf.Mesh) -> Step:
-    return _pipelined(workload, mesh, [cf.rank(), 2 * mesh.size - 1 - cf.rank()], ScheduleZBVZeroBubble)
+    run = _pipelined(workload, mesh, [cf.rank(), 2 * mesh.size - 1 - cf.rank()], ScheduleZBVZeroBubble)
+    # It goes back through a stage twice, so a compiled stage must not write over what it has saved.
+    return autograd_config.patch(donated_buffer=False)(run) if workload.compile else run
 
 
 def _pipelined(workload: Workload, mesh: cf.Mesh, own: list[int], kind: Callable[..., Any]) -> Step:

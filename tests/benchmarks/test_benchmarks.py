@@ -51,6 +51,14 @@ def test_peers_train_as_the_pure_loss_does_on_one_device():
     assert {name: record.losses for name, record in records.items()} == dict.fromkeys(names, expected)
 
 
+def test_zero_bubble_trains_with_compiled_stages():
+    def compiled(workload, mesh):
+        torch.compiler.set_stance(force_backend="aot_eager")  # the same backward pass as Inductor's, with no C++
+        return peers.zero_bubble_v(dataclasses.replace(workload, compile=True), mesh)
+
+    assert raced("tiny_gpt", {"zbv": compiled})["zbv"].losses == one_device_losses("tiny_gpt", WARM_UP + 1)
+
+
 def test_peers_are_derived_from_a_pure_loss_or_say_what_they_need():
     records = raced("mlp", {name: getattr(peers, name) for name in ("ddp", "fsdp2", "dtensor", "one_f_one_b")})
     assert records["ddp"].losses == one_device_losses("mlp", WARM_UP + 1)
