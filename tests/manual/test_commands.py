@@ -73,7 +73,10 @@ def launcher(words):
 def make(words):
     assert re.search(rf"^{words[0]}:", MAKEFILE, re.MULTILINE)
     for word in words[1:]:
-        benchmark("benchmarks", shlex.split(word.removeprefix("ARGS=")))
+        name, _, value = word.partition("=")
+        assert f"$({name})" in MAKEFILE
+        if words[0] == "bench":
+            benchmark("benchmarks", shlex.split(value))
 
 
 def pip(words):
