@@ -11,6 +11,10 @@ from torch import Tensor
 from colofunc_kernels.common import wide, wide_dtype
 from colofunc_kernels.launching import capability
 
+aten = torch.ops.aten
+
+_TALL = 32  # queries. With fewer, torch's fused backward pass spends its time on zeroing the keys' gradients.
+
 
 def checked(caller: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The three, in autocast's dtype if it is on."""
@@ -71,11 +75,43 @@ def row_terms(grad: Tensor, out: Tensor, lse: Tensor, lse_grad: Tensor | None) -
     return torch.stack([lse.masked_fill(lse == -math.inf, 0), delta if lse_grad is None else delta - lse_grad], -1)
 
 
-def pulled_back(scores: Tensor, grad: Tensor, terms: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-    """The gradients of `q`, `k` and `v` through this piece of `q @ k.mT`. It overwrites `scores`."""
+def pulled_back(
+    scores: Tensor, grad: Tensor, terms: Tensor, q: Tensor, k: Tensor, v: Tensor, *, in_place: bool = False
+) -> Sequence[Tensor]:
+    """The gradients of `q`, `k` and `v` through this piece of `q @ k.mT`. It overwrites `scores`.
+
+    With `in_place`, `k` and `v` become their gradients.
+    """
     weights = _exp_(scores.sub_(terms[..., :1]))
     spread = (grad @ v.mT).sub_(terms[..., 1:]).mul_(weights)
-    return spread @ k, spread.mT @ q, weights.mT @ grad
+    dk, dv = (k, v) if in_place else (None, None)
+    return spread @ k, torch.matmul(spread.mT, q, out=dk), torch.matmul(weights.mT, grad, out=dv)
+
+
+def _fuses(q: Tensor, v: Tensor) -> bool:
+    """Whether torch's fused CPU kernel takes these. It saves a dozen passes over the scores, and as many calls."""
+    return q.is_cpu and q.shape[3] == v.shape[3] > 0
+
+
+def _scores(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
+    return q @ k.mT if bias is None else (q @ k.mT).add_(bias)
+
+
+def solved(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of a dense piece, in float32 or float64."""
+    if _fuses(q, v):
+        return aten._scaled_dot_product_flash_attention_for_cpu.default(q, k, v, attn_mask=bias, scale=scale)
+    return averaged(_scores(q * scale, k, bias), v, 0)
+
+
+def solved_back(
+    grad: Tensor, out: Tensor, terms: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+) -> Sequence[Tensor]:
+    """The gradients of `q`, `k` and `v` through `solved` with a scale of 1. It may overwrite `k` and `v`."""
+    if _fuses(q, v) and q.shape[2] >= _TALL:
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        return backward(grad, q, k, v, out, terms[..., 0].contiguous(), 0.0, False, attn_mask=bias, scale=1.0)
+    return pulled_back(_scores(q, k, bias), grad, terms, q, k, v, in_place=True)
 
 
 def written_out(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -1,121 +1,95 @@
 """Block-sparse attention. Its torch form gathers the blocks that are seen, so it too skips the others."""
 
-import functools
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from colofunc_kernels import attending
+from colofunc_kernels import attending, buckets
 from colofunc_kernels.choice import Maker, kernel
-from colofunc_kernels.common import wide
+from colofunc_kernels.common import wide, wide_dtype
 from colofunc_kernels.patterns import Fixed, Pattern, table
-
-_ELEMENTS = {True: 1 << 19, False: 1 << 26}  # of scores and gathered keys at once: a CPU's cache, and elsewhere
-_TALLEST = 256  # queries that share one gathering of keys
-_GATHERING = 32  # what that costs, as a number of further queries
-_MOST_WORK = 1.25  # as a multiple of the work on the blocks that are seen
-
-
-class _Bucket(NamedTuple):
-    """Problems of one shape, for a batched matmul. In each, some blocks of queries meet some blocks of keys."""
-
-    heads: Tensor
-    rows: Tensor  # [problems, blocks of queries]
-    columns: Tensor  # [problems, blocks of keys]
-    hidden: Tensor  # bool [problems, queries, the last keys]: the blocks that are not seen whole come last
-
-
-def _problems(grid: numpy.ndarray, block: int) -> Iterator[list[int]]:
-    """Runs of rows that see nearly the same keys. A CPU multiplies a matrix of few rows at a fraction of its speed."""
-    rows, union, useful = list[int](), numpy.zeros(len(grid), bool), 0
-    for row in numpy.flatnonzero(grid.any(1)).tolist():
-        own, before, after = (int(numpy.count_nonzero(x)) for x in (grid[row], union, union | grid[row]))
-        apart = before * (len(rows) * block + _GATHERING) + own * (block + _GATHERING)
-        height = (len(rows) + 1) * block
-        worth = after * (height + _GATHERING) < 0.9 * apart and after * (len(rows) + 1) <= _MOST_WORK * (useful + own)
-        if rows and not (worth and height <= _TALLEST):
-            yield rows
-            rows, union, useful = [], numpy.zeros_like(union), 0
-        rows, union, useful = [*rows, row], union | grid[row], useful + own
-    yield from [rows] if rows else []
-
-
-def _hidden(grid: Any, rows: Any, columns: Any, pattern: Pattern, length: int, causal: bool) -> numpy.ndarray:
-    block, (before, after) = pattern.block, pattern.reach(length, causal)
-    own, others = ((x[:, :, None] * block + numpy.arange(block)).reshape(len(x), -1) for x in (rows, columns))
-    own, others = own[:, :, None], others[:, None]
-    return ~grid[own // block, others // block] | (others < own - before) | (others > own + after) | (others >= length)
-
-
-@functools.lru_cache(16)
-def _buckets(pattern: Pattern, length: int, causal: bool, heads: tuple[int, ...], device: Any) -> list[_Bucket]:
-    layouts, block, (before, after) = table(pattern, length, causal), pattern.block, pattern.reach(length, causal)
-    found = []
-    for layout in sorted({head % len(layouts) for head in heads}):
-        grid, shapes = layouts[layout], defaultdict(list)
-        for rows in _problems(grid, block):
-            columns = grid[rows].any(0).nonzero()[0]
-            ragged = ~grid[rows].all(0)[columns] | (columns * block < (rows[-1] + 1) * block - 1 - before)
-            ragged |= (columns + 1) * block > min(length, rows[0] * block + after + 1)
-            shapes[len(rows), len(columns)].append((rows, columns[ragged.argsort(kind="stable")], ragged.sum()))
-        own = torch.tensor([at for at, head in enumerate(heads) if head % len(layouts) == layout], device=device)
-        for problems in shapes.values():
-            tops, lefts, counts = map(numpy.array, zip(*problems))
-            hidden = _hidden(grid, tops, lefts[:, lefts.shape[1] - counts.max() :], pattern, length, causal)
-            found.append(_Bucket(own, *(torch.tensor(x, device=device) for x in (tops, lefts, hidden))))
-    return found
 
 
 class _Blocks:
-    """One call's tensors as flat lists of blocks, which can be gathered in any order."""
+    """One call's tensors as flat lists of blocks, which can be gathered in any order.
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, pattern: Pattern) -> None:
-        self._pattern, self._count = pattern, -(-q.shape[2] // pattern.block)
-        (self._batch, self._heads, self._length, _), self._key_heads = q.shape, k.shape[1]
-        self.q, self.k, self.v = self.listed(wide(q) * scale), self.listed(k), self.listed(v)
-        self._mask = None if mask is None else self.listed(mask.mT.expand(*k.shape[:3], 1))
+    A piece's work evicts Python from the CPU's cache, so whatever can be done for all pieces at once is done so.
+    """
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, pattern: Pattern, heads: Any) -> None:
+        (batch, count, self._length, width), self._block = q.shape, pattern.block
+        self._count, self.pieces = -(-self._length // self._block), list[buckets.Piece]()
+        if batch * count * self._length:
+            sizes = buckets.Sizes(batch, self._length, count // k.shape[1], width + v.shape[3])
+            plan = buckets.pieces if type(q) is Tensor else buckets.pieces.__wrapped__  # not to keep a trace's tensors
+            self.pieces = plan(pattern, causal, heads or tuple(range(count)), sizes, q.device)
+        self.rows = torch.cat([q.new_empty(0, dtype=torch.int64), *(piece.rows for piece in self.pieces)])
 
     def listed(self, x: Tensor) -> Tensor:
-        x = F.pad(x, (0, 0, 0, extra)) if (extra := -self._length % self._pattern.block) else x
-        return wide(x).contiguous().unflatten(2, (self._count, self._pattern.block)).flatten(0, 2)
+        x = F.pad(x, (0, 0, 0, extra)) if (extra := -self._length % self._block) else x
+        return wide(x).contiguous().unflatten(2, (self._count, self._block)).flatten(0, 2)
+
+    def zeros(self, like: Tensor) -> Tensor:
+        shape = like.shape[0] * like.shape[1] * self._count, self._block, like.shape[3]
+        return like.new_zeros(shape, dtype=wide_dtype(like))
 
     def whole(self, x: Tensor, like: Tensor) -> Tensor:
         return x.unflatten(0, (*like.shape[:2], self._count)).flatten(2, 3)[:, :, : self._length].to(like.dtype)
 
-    def pieces(self, causal: bool, heads: tuple[int, ...] | None) -> Iterator[tuple[Tensor, ...]]:
-        """For each piece: its blocks of queries and of keys, its scores, and its `q`, `k` and `v`."""
-        block, device = self._pattern.block, self.q.device
-        plan = _buckets if type(self.q) is Tensor else _buckets.__wrapped__  # a trace's tensors must not be kept
-        entries = torch.arange(self._batch, device=device)[:, None]
-        for bucket in plan(self._pattern, self._length, causal, heads or tuple(range(self._heads)), device):
-            key_heads = bucket.heads // (self._heads // self._key_heads)
-            firsts = entries * self._heads + bucket.heads, entries * self._key_heads + key_heads
-            indices = [(x.view(-1, 1, 1) * self._count + at).flatten(0, 1) for x, at in zip(firsts, bucket[1:3])]
-            indices.append(torch.arange(len(indices[0]), device=device) % len(bucket.rows))
-            each = bucket.columns.shape[1] * block * (bucket.rows.shape[1] * block + self.k.shape[2] + self.v.shape[2])
-            for rows, columns, which in zip(*(x.split(max(1, _ELEMENTS[self.q.is_cpu] // each)) for x in indices)):
-                q, k, v = _gathered(self.q, rows), _gathered(self.k, columns), _gathered(self.v, columns)
-                scores = q @ k.mT
-                if ragged := bucket.hidden.shape[2]:
-                    scores[:, :, -ragged:].masked_fill_(bucket.hidden.index_select(0, which), -math.inf)
-                if self._mask is not None:
-                    scores += _gathered(self._mask, columns).mT
-                yield rows, columns, scores, q, k, v
+    def by_queries(self, x: Tensor) -> list[Tensor]:
+        """For each piece, `[problems, 1, queries, width]`."""
+        parts = self.listed(x).index_select(0, self.rows).split([len(piece.rows) for piece in self.pieces])
+        return [own.view(piece.problems, 1, piece.queries, x.shape[3]) for own, piece in zip(parts, self.pieces)]
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """What `by_queries` gives, as the blocks of `rows`."""
+        return torch.cat([x.flatten(0, 2) for x in parts]).unflatten(0, (len(self.rows), self._block))
+
+    def by_keys(self, x: Tensor) -> Iterator[Tensor]:
+        """For each piece, `[problems, 1, keys, width]`. All reuse one buffer: new pages cost more than gathering."""
+        x = self.listed(x)
+        room = x.new_empty(max(len(piece.columns) for piece in self.pieces), *x.shape[1:])
+        parts = [room[: len(piece.columns)] for piece in self.pieces]
+        shaped = [own.view(piece.problems, 1, piece.keys, x.shape[2]) for own, piece in zip(parts, self.pieces)]
+        for piece, own, found in zip(self.pieces, parts, shaped):
+            torch.index_select(x, 0, piece.columns, out=own)
+            yield found
+
+    def biases(self, mask: Tensor | None, k: Tensor) -> Iterator[Tensor | None]:
+        """For each piece, what to add to its scores."""
+        paddings: Iterable[Tensor | None] = itertools.repeat(None)
+        if mask is not None:
+            paddings = (x.mT for x in self.by_keys(wide(mask).clamp(min=buckets.HIDDEN).mT.expand(*k.shape[:3], 1)))
+        for piece, padding in zip(self.pieces, paddings):
+            if (last := piece.bias) is None:
+                yield padding
+                continue
+            count = 1 if padding is None and len(last) == 1 else piece.problems
+            bias = k.new_zeros(count, 1, piece.queries, piece.keys, dtype=wide_dtype(k))
+            bias.view(-1, len(last), piece.queries, piece.keys)[..., -last.shape[2] :] = last
+            yield bias if padding is None else bias.add_(padding)
 
 
-def _gathered(blocks: Tensor, index: Tensor) -> Tensor:
-    return blocks.index_select(0, index.flatten()).unflatten(0, index.shape).flatten(1, 2)
+def _add(blocks: Tensor, index: Tensor, x: Tensor) -> Tensor:
+    """`index_add_`, in a form that a CPU runs on all its cores."""
+    x = x.reshape(len(index), *blocks.shape[1:])
+    return blocks.scatter_add_(0, index.view(-1, 1, 1).expand_as(x), x)
 
 
-def _as_blocks(x: Tensor, index: Tensor) -> tuple[int, Tensor, Tensor]:
-    """The arguments of `index_copy_` or `index_add_` that undo `_gathered`."""
-    return 0, index.flatten(), x.unflatten(1, (index.shape[1], x.shape[1] // index.shape[1])).flatten(0, 1)
+def _merge(out: Tensor, lse: Tensor, rows: Tensor, parts: Tensor, own: Tensor) -> None:
+    """Fills the zeros `out` and `lse` from results over disjoint keys, of which a row may have any number."""
+    own = own.masked_fill(own < buckets.HIDDEN / 2, -math.inf)
+    lse.scatter_reduce_(0, rows.view(-1, 1, 1).expand_as(own), own, "amax", include_self=False)
+    weights = own.sub_(lse.nan_to_num_(math.nan, math.inf, 0)[rows]).exp_()
+    total = _add(torch.zeros_like(lse), rows, weights)
+    total += total == 0
+    _add(out, rows, parts.mul_(weights.div_(total[rows])))
+    lse += total.log_()
 
 
 _EXAMPLE = Fixed(window_blocks=2, layouts=2)
@@ -150,11 +124,12 @@ def sparse_attention_forward(
     heads: tuple[int, ...] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `attention_forward`, with a `mask` of `[batch, 1, 1, length]`. `heads` numbers these heads among all."""
-    blocks, outputs = _Blocks(q, k, v, mask, scale, pattern), attending.outputs_for(q, v)
-    out, lse = (blocks.q.new_zeros(*blocks.q.shape[:2], width) for width in (v.shape[3], 1))
-    for rows, _, scores, _, _, values in blocks.pieces(causal, heads) if len(out) else ():
-        part, part_lse = attending.averaged(scores, values, 0)
-        out.index_copy_(*_as_blocks(part, rows)), lse.index_copy_(*_as_blocks(part_lse[..., None], rows))
+    blocks, outputs = _Blocks(q, k, v, causal, pattern, heads), attending.outputs_for(q, v)
+    out, lse = blocks.zeros(outputs[0]), blocks.zeros(outputs[1][..., None])
+    if blocks.pieces:
+        operands = zip(blocks.by_queries(q), blocks.by_keys(k), blocks.by_keys(v), blocks.biases(mask, k))
+        parts, own = zip(*(attending.solved(*each, scale) for each in operands))
+        _merge(out, lse, blocks.rows, blocks.joined(parts), blocks.joined(own)[..., None])
     return outputs[0].copy_(blocks.whole(out, q)), outputs[1].copy_(blocks.whole(lse, outputs[1])[..., 0])
 
 
@@ -175,14 +150,16 @@ def sparse_attention_backward(
     heads: tuple[int, ...] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`."""
-    blocks = _Blocks(q, k, v, mask, scale, pattern)
-    grad, terms = blocks.listed(grad), blocks.listed(attending.row_terms(grad, out, lse, None))
-    dq, dk, dv = map(torch.zeros_like, (blocks.q, blocks.k, blocks.v))
-    for rows, columns, scores, *qkv in blocks.pieces(causal, heads) if len(dq) else ():
-        parts = attending.pulled_back(scores, _gathered(grad, rows), _gathered(terms, rows), *qkv)
-        dq.index_copy_(*_as_blocks(parts[0], rows))
-        dk.index_add_(*_as_blocks(parts[1], columns)), dv.index_add_(*_as_blocks(parts[2], columns))
-    return blocks.whole(dq.mul_(scale), q), blocks.whole(dk, k), blocks.whole(dv, v)
+    blocks, parts = _Blocks(q, k, v, causal, pattern, heads), []
+    dq, dk, dv = map(blocks.zeros, (q, k, v))
+    if blocks.pieces:
+        by_queries = map(blocks.by_queries, (grad, out, attending.row_terms(grad, out, lse, None), wide(q) * scale))
+        for piece, *each in zip(blocks.pieces, *by_queries, *map(blocks.by_keys, (k, v)), blocks.biases(mask, k)):
+            found = attending.solved_back(*each)
+            parts.append(found[0])
+            _add(dk, piece.columns, found[1]), _add(dv, piece.columns, found[2])
+        _add(dq, blocks.rows, blocks.joined(parts)).mul_(scale)
+    return blocks.whole(dq, q), blocks.whole(dk, k), blocks.whole(dv, v)
 
 
 def prepared(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, causal: bool, scale: Any, mask: Any) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from attending import assert_same, dense, inputs
-from colofunc_kernels import sparse, sparse_attention
+from colofunc_kernels import attending, buckets, sparse_attention
 from colofunc_kernels.patterns import BigBird, Custom, Fixed, Longformer, SlidingWindow, Variable
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -68,15 +68,38 @@ def test_patterns_are_values():
     assert len({*patterns(2), *patterns(3), Custom(~HOLES, block=2)}) == 13
 
 
+@pytest.fixture(params=[1, 4], ids=["runs", "shared keys"])
+def small_pieces(request):
+    """Makes tiny inputs take the paths of large ones."""
+    cut = buckets._cut
+    with (
+        mock.patch.dict(buckets._ELEMENTS, {True: 2000}),
+        mock.patch.object(buckets, "_cut", lambda grid, block, _: cut(grid, block, request.param)),
+        mock.patch.object(buckets, "_buckets", functools.cache(buckets._buckets.__wrapped__)),
+        mock.patch.object(buckets, "pieces", functools.cache(buckets.pieces.__wrapped__)),
+        mock.patch.object(attending, "_TALL", 6),
+    ):
+        yield
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("pattern", patterns(3), ids=lambda pattern: type(pattern).__name__)
-def test_the_torch_form(pattern, causal):
-    mask = torch.arange(26) < torch.tensor([[20], [0]])
-    with mock.patch.dict(sparse._ELEMENTS, {True: 2000}):  # several pieces
-        for length in (0, 1, 24, 26):
-            check(pattern, causal, inputs(length, batch=2, heads=4, key_heads=2, value_width=5, dtype=torch.float64))
-        check(pattern, causal, inputs(26, batch=2, dtype=torch.bfloat16), mask)
-        check(pattern, causal, inputs(5, batch=0))
+def test_the_torch_form(small_pieces, pattern, causal):
+    mask = (torch.arange(26) < torch.tensor([[20], [0], [26]])) & (torch.arange(26) >= torch.tensor([[0], [0], [7]]))
+    for length, value_width in [(0, 5), (1, 8), (24, 5), (26, 5), (26, 8)]:  # torch fuses only equal widths
+        check(
+            pattern, causal, inputs(length, batch=2, heads=4, key_heads=2, value_width=value_width, dtype=torch.float64)
+        )
+    check(pattern, causal, inputs(26, batch=3, dtype=torch.float64), mask)
+    check(pattern, causal, inputs(26, batch=3, dtype=torch.bfloat16), mask)
+    check(pattern, causal, inputs(5, batch=0))
+
+
+def test_keys_that_many_rows_share_get_problems_of_their_own():
+    pattern, sizes = Fixed(window_blocks=5), buckets.Sizes(1, 2040, 1, 16)
+    pieces = buckets.pieces(pattern, True, (0,), sizes, torch.device("cpu"))
+    assert torch.cat([piece.rows for piece in pieces]).bincount().max() == 2
+    check(pattern, True, inputs(2040, heads=1, dtype=torch.float64))
 
 
 @pytest.mark.parametrize(
@@ -108,10 +131,10 @@ def test_triton_never_reads_an_empty_block(launched):
 
 
 def test_the_work_is_in_proportion_to_the_density():
-    pattern, tensors = BigBird(), [x.requires_grad_() for x in inputs(512)]
+    pattern, tensors = BigBird(), [x.requires_grad_() for x in inputs(512, value_width=4)]  # unfused, and so counted
     with FlopCounterMode(display=False) as counter:
         sparse_attention(*tensors, pattern).sum().backward()
-    assert 1 <= counter.get_total_flops() / (14 * 2 * 512**2 * 8 * pattern.density(512)) <= 1.25
+    assert 1 <= counter.get_total_flops() / (2 * 512**2 * (8 * 8 + 6 * 4) * pattern.density(512)) <= 1.25
 
 
 def test_forward_mode_and_second_derivatives():
