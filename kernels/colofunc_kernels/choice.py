@@ -127,6 +127,8 @@ class Kernel:
         """Whether this call would run the Triton form."""
         if torch.compiler.is_compiling():
             return False
+        if args and type(args[0]) is Tensor and args[0].is_cpu and not interpreting():  # the usual case, quickly
+            return False
         tensors = list(_tensors((*args, *options.values())))
         if not tensors or not available(device := tensors[0].device):
             return False

@@ -5,7 +5,7 @@ list: first the new tokens of one sequence, then those of the next, and last any
 `[tokens, head width / 2]`, turn features `i` and `i + head width / 2` of each token's queries and keys, as RoPE does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,12 +15,46 @@ from torch import Tensor
 from colofunc_kernels.choice import Maker, kernel
 from colofunc_kernels.launching import capability
 
+_GATHERED = 1 << 21  # bytes of keys that the torch form copies at once, to read them while a CPU's cache has them
+
 
 def _turned(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
     if cos is None or sin is None:
         return x
     (first, second), cos, sin = x.chunk(2, -1), cos[:, None], sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+def _is_flat(cache: Tensor) -> bool:
+    """Whether its blocks follow each other as their tokens do."""
+    return cache.stride(0) == cache.shape[1] * cache.stride(1)
+
+
+def _tokens(cache: Tensor, block: int, length: int) -> Tensor:
+    """Of a flat cache, from that block on: `[1, key heads, length, head width]`."""
+    (_, _, heads, width), (each, token, head, feature) = cache.shape, cache.stride()
+    return cache.as_strided((1, heads, length, width), (0, head, token, feature), cache.storage_offset() + block * each)
+
+
+def _sequences(
+    keys: Tensor, values: Tensor, tables: Tensor, lengths: list[int]
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each one's row, keys and values: in place if its blocks are in a row, and else gathered with some others'."""
+    size, flat = keys.shape[1], _is_flat(keys) and _is_flat(values)
+    listed, last = tables[:, : -(-max(lengths, default=0) // size)].tolist(), len(lengths) - 1
+    waiting, wanted = list[tuple[int, int]](), list[int]()
+    for row, length in enumerate(lengths):
+        blocks = listed[row][: -(-length // size)]
+        if blocks and flat and blocks == [*range(blocks[0], blocks[0] + len(blocks))]:
+            yield row, _tokens(keys, blocks[0], length), _tokens(values, blocks[0], length)
+        elif blocks:
+            waiting.append((row, len(wanted)))
+            wanted += blocks
+        if wanted and (row == last or len(wanted) * keys.nbytes >= _GATHERED * len(keys)):
+            index = torch.tensor(wanted, device=keys.device)
+            k, v = (x.index_select(0, index).contiguous() for x in (keys, values))
+            yield from ((at, _tokens(k, first, lengths[at]), _tokens(v, first, lengths[at])) for at, first in waiting)
+            waiting, wanted = [], []
 
 
 def _example(write: Callable[..., Any], attend: Callable[..., Tensor], make: Maker) -> tuple[Tensor, ...]:
@@ -64,12 +98,17 @@ def write_paged(
     """
     if keys.is_meta:
         return
-    k, real, size = _turned(k, cos, sin), slots >= 0, keys.shape[1]
-    if not real.all():
-        k, v, slots = k[real], v[real], slots[real]
-    places = slots // size, slots % size
-    keys.index_put_(places, k.to(keys.dtype))
-    values.index_put_(places, v.to(values.dtype))
+    k = _turned(k, cos, sin)
+    if min(slots.tolist(), default=0) < 0:
+        real = (slots >= 0).nonzero()[:, 0]
+        k, v, slots = (x.index_select(0, real) for x in (k, v, slots))
+    for cache, new in ((keys, k), (values, v)):
+        blocks, size, *rest = cache.shape
+        new = new if new.dtype == cache.dtype else new.to(cache.dtype)
+        if _is_flat(cache):
+            cache.view(blocks * size, *rest).index_put_((slots,), new)
+        else:
+            cache.index_put_((slots // size, slots % size), new)
 
 
 @kernel("paged", lambda run, make: _example(write_paged.torch, run, make), _fits)
@@ -100,18 +139,15 @@ def paged_attention(
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     if q.is_meta:
         return out
-    q, (_, size, key_heads, width), bounds = _turned(q, cos, sin), keys.shape, starts.tolist()
-    # One sequence at a time: its copy is read while the CPU's cache has it, and no neighbour changes its rounding.
-    for row, (start, stop, length) in enumerate(zip(bounds, bounds[1:], lengths.tolist())):
-        if not (count := stop - start):
-            continue
-        blocks = tables[row, : -(-length // size)]
-        k, v = (
-            x.index_select(0, blocks).view(1, -1, key_heads, width)[:, :length].transpose(1, 2) for x in (keys, values)
-        )
-        if count == 1:  # a group's heads stand for queries, so each key is read once
-            found = F.scaled_dot_product_attention(q[start].reshape(1, key_heads, -1, width), k, v, scale=scale)
-            out[start] = found.reshape(-1, width)
+    q, (_, _, key_heads, width), bounds = _turned(q, cos, sin), keys.shape, starts.tolist()
+    grouped = len(q), key_heads, q.shape[1] // max(1, key_heads), width
+    queries, results = q.view(grouped), out.view(grouped)
+    counted = [length * (stop > start) for start, stop, length in zip(bounds, bounds[1:], lengths.tolist())]
+    # One sequence at a time, so that no neighbour changes its rounding.
+    for row, k, v in _sequences(keys, values, tables, counted):
+        start, stop, length = bounds[row], bounds[row + 1], counted[row]
+        if (count := stop - start) == 1:  # a group's heads stand for queries, so each key is read once
+            results[start:stop] = F.scaled_dot_product_attention(queries[start:stop], k, v, scale=scale)
             continue
         seen = None if count == length else q.new_ones(count, length, dtype=torch.bool).tril_(length - count)
         own = q[None, start:stop].transpose(1, 2)

@@ -1,35 +1,46 @@
-"""Matrix products on the CPUs where torch's default library is not its fastest.
+"""Matrix products on the CPUs where `torch.mm` is not torch's fastest form.
 
-MKL leaves AVX-512 unused on AMD's chips, and oneDNN, which torch also ships, does not. The choice rests on the chip and
-the shapes, never on a timing, so that replicas keep equal bits.
+MKL leaves AVX-512 unused on AMD's chips, and oneDNN, which torch also ships, does not. On Intel's, MKL repacks a whole
+weight to multiply a few rows by it, as decoding does, unless it is asked in another way. The choice rests on the chip
+and the shapes, never on a timing, so that replicas keep equal bits.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_LEAST_WORK = 1 << 23  # multiplications, below which oneDNN's longer call costs more than it gains
+_LEAST_WORK = 1 << 23  # multiplications, below which a longer call costs more than it gains
 _THIN = 16  # rows. With fewer, as in decoding, the time goes into reading the other matrix, which oneDNN does faster.
 _MOST_COPIED = 1 << 25  # bytes
+_INTERLEAVED, _SWAPPED = range(4, 9), range(9, 49)  # rows. MKL is quick with fewer, and more are worth its packing.
+_RUNS = 8  # of memory, that an interleaved product reads at once
+_LARGE_WEIGHT = 1 << 23  # elements, from which oneDNN is faster at a swapped product whose rows fill whole vectors
 
 
 @functools.cache
-def _suits_chip() -> bool:
+def _has_avx512(maker: str) -> bool:
     chip = torch.cpu.get_capabilities()
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(libraries and chip.get("avx512_f") and "AMD" in chip.get("cpu_name", ""))
+    return bool(libraries and chip.get("avx512_f") and maker in chip.get("cpu_name", ""))
 
 
-def pays(rows: int, inner: int, columns: int, dtype: torch.dtype | None, device: torch.device) -> bool:
-    """Whether `through_onednn` beats `torch.mm` for a product of these sizes."""
-    suits = (
-        device.type == "cpu"
-        and dtype == torch.float32
-        and rows > 0
-        and max(rows, _THIN) * inner * columns >= _LEAST_WORK
-    )
-    return suits and bool(torch.backends.mkldnn.enabled) and _suits_chip()
+def faster(
+    rows: int, inner: int, columns: int, dtype: torch.dtype | None, device: torch.device
+) -> Callable[..., Tensor] | None:
+    """The function here that beats `torch.mm` for a product of these sizes, if one does."""
+    if device.type != "cpu" or dtype != torch.float32 or not rows:
+        return None
+    if _has_avx512("AMD") and torch.backends.mkldnn.enabled and max(rows, _THIN) * inner * columns >= _LEAST_WORK:
+        return through_onednn
+    if _has_avx512("Intel") and rows * inner * columns >= _LEAST_WORK:
+        return interleaved if rows in _INTERLEAVED else swapped if rows in _SWAPPED else None
+    return None
+
+
+def _plain(left: Tensor, right: Tensor, start: Tensor | None) -> Tensor:
+    return torch.mm(left, right) if start is None else torch.addmm(start, left, right)
 
 
 def _by_rows(x: Tensor) -> Tensor | None:
@@ -45,9 +56,36 @@ def through_onednn(left: Tensor, right: Tensor, start: Tensor | None = None) -> 
     """`start + left @ right` in new memory, with no autograd. It may hold a copy of `left` meanwhile."""
     weight, linear = right.T, torch.ops.mkldnn._linear_pointwise
     if not (weight.is_contiguous() or right.is_contiguous()) or (dense := _by_rows(left)) is None:
-        return torch.mm(left, right) if start is None else torch.addmm(start, left, right)
+        return _plain(left, right, start)
     if start is None or (start.shape == right.shape[1:] and start.is_contiguous()):
         return linear.default(dense, weight, start, "none", [], "")
     if start.shape == (len(left), len(weight)) and start.is_contiguous():
         return linear.binary(dense, start, weight, None, "add")
     return linear.default(dense, weight, None, "none", [], "").add_(start)
+
+
+def swapped(left: Tensor, right: Tensor, start: Tensor | None = None) -> Tensor:
+    """`start + left @ right` in new memory, with no autograd, through its transpose if `right` is a linear's weight."""
+    if not (weight := right.T).is_contiguous():
+        return _plain(left, right, start)
+    large = weight.numel() >= _LARGE_WEIGHT and len(left) % 16 == 0
+    found = (through_onednn if large and torch.backends.mkldnn.enabled else torch.mm)(weight, left.T).T
+    if start is not None:
+        return torch.add(found, start, out=found.new_empty(found.shape))
+    return found.contiguous() if (dense := _by_rows(found)) is None else dense
+
+
+def interleaved(left: Tensor, right: Tensor, start: Tensor | None = None) -> Tensor:
+    """Likewise, as many products that are too small to be repacked.
+
+    Each takes the next row of several distant parts of the weight: a core fetches such runs faster than a single one.
+    """
+    (rows, inner), columns = left.shape, right.shape[1]
+    if not (weight := right.T).is_contiguous() or not (count := columns // _RUNS):
+        return _plain(left, right, start)
+    whole, found = count * _RUNS, left.new_empty(rows, columns)
+    parts = torch.bmm(left.expand(count, rows, inner), weight[:whole].view(_RUNS, count, inner).permute(1, 2, 0))
+    found[:, :whole].view(rows, _RUNS, count).copy_(parts.permute(1, 2, 0))
+    if whole < columns:
+        found[:, whole:] = left @ right[:, whole:]
+    return found if start is None else found.add_(start)

@@ -67,7 +67,10 @@ def test_a_result_that_lasts_keeps_no_other_alive(monkeypatch):
 
 
 @pytest.mark.parametrize("start", [None, (7,), (5, 7), (1, 7), ()])
-def test_onednn_multiplies_as_torch_does_at_any_strides(start):
+@pytest.mark.parametrize("multiply", [products.through_onednn, products.swapped, products.interleaved])
+def test_each_form_multiplies_as_torch_does_at_any_strides(monkeypatch, multiply, start):
+    monkeypatch.setattr(products, "_RUNS", 3)
+
     def forms(x):
         return [x, x.T.contiguous().T, x.repeat(1, 2)[:, : x.shape[1]], x[:1].expand_as(x)]
 
@@ -75,14 +78,28 @@ def test_onednn_multiplies_as_torch_does_at_any_strides(start):
     for left in forms(normal(5, 3).float()):
         for right in forms(normal(3, 7).float()):
             expected = left @ right if start is None else start + left @ right
-            torch.testing.assert_close(products.through_onednn(left, right, start), expected)
+            torch.testing.assert_close(found := multiply(left, right, start), expected)
+            assert found.is_contiguous()
 
 
-def test_a_step_on_onednn_equals_torch(monkeypatch):
+@pytest.mark.parametrize("columns", [7, 16, 21])
+@pytest.mark.parametrize("rows", [4, 8, 24, 32])
+def test_a_few_rows_meet_a_large_weight(monkeypatch, rows, columns):
+    for name, value in {"_has_avx512": "Intel".__eq__, "_LARGE_WEIGHT": 1, "_LEAST_WORK": 1}.items():
+        monkeypatch.setattr(products, name, value)
+    x, weight, bias = normal(rows, 3).float(), normal(columns, 3).float(), normal(columns).float()
+    multiply = products.faster(rows, 3, columns, x.dtype, x.device)
+    torch.testing.assert_close(multiply(x, weight.T, bias), F.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize(("maker", "multiply"), [("AMD", products.through_onednn), ("Intel", products.swapped)])
+def test_a_step_in_a_chips_own_form_equals_torch(monkeypatch, maker, multiply):
     def loss(params, x):
         return F.linear(F.linear(x, params["up"], params["bias"]).tanh(), params["down"]).square().mean()
 
-    monkeypatch.setattr(products, "_suits_chip", lambda: True)
+    monkeypatch.setattr(products, "_has_avx512", maker.__eq__)
+    monkeypatch.setattr(products, "_INTERLEAVED", ())
+    monkeypatch.setattr(products, "_SWAPPED", range(1, 100))
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
     params = {"up": normal(6, 5).float(), "bias": normal(6).float(), "down": normal(3, 6).float()}
     step = cf.train_step(cf.accumulate(loss, microbatches=2), cf.optim.sgd(1.0))
@@ -90,4 +107,4 @@ def test_a_step_on_onednn_equals_torch(monkeypatch):
     grads = torch_value_and_grad(loss, params, ROWS.float())[1]
     torch.testing.assert_close(cf.unshard(state.params), {name: x - grads[name] for name, x in params.items()})
     (compiled,) = step._steps._programs.values()
-    assert sum(each.call is products.through_onednn for each in compiled.program.instructions) == 10
+    assert sum(each.call is multiply for each in compiled.program.instructions) == 10

@@ -61,6 +61,14 @@ def everything(request):
     return made, request.prompt_logprobs, request.prompt_top_logprobs
 
 
+def test_the_callers_autocast_changes_nothing():
+    params = optree.tree_map(torch.Tensor.float, params_of(ONE_LAYER))
+    engine = engine_of(ONE_LAYER, params)
+    expected = everything(engine.generate([[1, 2, 3]], max_tokens=3, temperature=0)[0])
+    with torch.autocast("cpu"):
+        assert everything(engine.generate([[1, 2, 3]], max_tokens=3, temperature=0)[0]) == expected
+
+
 @pytest.mark.parametrize("sizes", [{"dp": 1}, {"pp": 2}])
 def test_a_requests_results_do_not_depend_on_its_neighbours(sizes):
     """They join and leave at any step, and take each other's blocks."""
@@ -189,7 +197,7 @@ def test_traces_are_few_whatever_the_depth():
     with mock.patch.object(Runner, "_compile", autospec=True, side_effect=compile) as traced:
         for length in range(1, 30):
             engine.generate([[1] * length], max_tokens=2)
-    assert traced.call_count == 2 * len([1, 4, 8, 16, 24]) + 1
+    assert traced.call_count == 2 * len([1, 2, 4, 8, 16, 24]) + 1
 
 
 def test_bfloat16():

@@ -47,7 +47,8 @@ class Compiled:
             placed = (None, None) if job.plain or not value.shape else (layout, mesh)
             return form_of(value.shape, value.dtype, *placed)
 
-        self._forms = [form(value, value.layout) for value in built.graph.outputs]
+        kept = {*self._written.values()}  # these results are arguments, and need no new wrapper
+        self._forms = [None if at in kept else form(x, x.layout) for at, x in enumerate(built.graph.outputs)]
         leaves, self._structure = tree.flatten(job.result)
         self._zeros = {
             index: form(x, job.zeros[x]) for index, x in enumerate(leaves) if isinstance(x, Value) and x in job.zeros
@@ -67,7 +68,7 @@ class Compiled:
                 self._donate(tensors, inputs)
             targets = {index: self._target(tensors[index]) for index in self._written}
             pieces = self._executable(inputs, (watch := profiler.get()) and watch(self))
-            outputs = [self._wrap(form, piece) for form, piece in zip(self._forms, pieces)]
+            outputs = [form and self._wrap(form, piece) for form, piece in zip(self._forms, pieces)]
             for index, output in self._written.items():
                 target, piece = targets[index], pieces[output]
                 if target is not None and piece is not None and target.data_ptr() != piece.data_ptr():

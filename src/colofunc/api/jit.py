@@ -172,6 +172,14 @@ def jit(
     return compiled
 
 
+def pinned(fn: Function, args: tuple[Any, ...], mesh: Mesh, donated: Sequence[int]) -> Callable[..., Any]:
+    """`jit` for arguments of just these forms, as a function of their tensors, which it neither flattens nor checks."""
+    plain, transforms = opened("jit()", fn)
+    make = functools.partial(forward_job, plain, transforms, donated, call := Call(args), False)
+    compiled = Runner("jit()", mesh).compiled(call, make)
+    return lambda *tensors: compiled([*tensors, None, 0])
+
+
 def _differentiated(
     name: str, fn: Function, mesh: Mesh | None, has_aux: bool, compile: bool, with_value: bool
 ) -> Function:

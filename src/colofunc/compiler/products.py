@@ -1,4 +1,4 @@
-"""Gives each matmul the fastest of torch's libraries for the device."""
+"""Gives each matmul the fastest of torch's forms for the device."""
 
 import torch
 from colofunc_kernels import products
@@ -13,7 +13,7 @@ def choose_products(tasks: list[Task], device: torch.device) -> None:
         instruction = task.instruction
         if instruction.call is torch.mm or instruction.call is torch.addmm:
             *start, left, right = instruction.args
-            fast = products.pays(left.shape[0], left.shape[1], right.shape[1], left.dtype, device)
+            fast = products.faster(left.shape[0], left.shape[1], right.shape[1], left.dtype, device)
             if fast and all(x.bytes <= _MOST_RENEWED for x in start):
-                instruction.call, instruction.args = products.through_onednn, (left, right, *start)
+                instruction.call, instruction.args = fast, (left, right, *start)
                 task.in_place = None

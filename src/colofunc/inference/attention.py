@@ -3,8 +3,8 @@
 A layer's cache is `[lanes, 2, blocks, block size, key heads, head width]`, with its keys before its values.
 """
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from colofunc_kernels.paged import paged_attention, write_paged
@@ -17,26 +17,15 @@ from colofunc.partition.rule import Part, Rule, rule_of
 HEADS_DIM = 4
 
 
-class Pages(NamedTuple):
-    """Where a batch's tokens lie: the arguments of `colofunc_kernels.paged`, each with a first dim of lanes."""
-
-    slots: Tensor
-    tables: Tensor
-    starts: Tensor
-    lengths: Tensor
-    turns: tuple[Tensor, ...]  # the cos and the sin of rotary positions, if the model has them
-
-
 def _write(cache: Tensor, *operands: Tensor) -> Tensor:
     for lane in range(cache.shape[0]):
-        write_paged(cache[lane, 0], cache[lane, 1], *[x[lane] for x in operands])
+        write_paged(*cache[lane].unbind(), *[x[lane] for x in operands])
     return cache
 
 
 def _attend(q: Tensor, cache: Tensor, *operands: Tensor) -> Tensor:
     found = [
-        paged_attention(q[lane], cache[lane, 0], cache[lane, 1], *[x[lane] for x in operands])
-        for lane in range(cache.shape[0])
+        paged_attention(q[lane], *cache[lane].unbind(), *[x[lane] for x in operands]) for lane in range(cache.shape[0])
     ]
     return found[0][None] if len(found) == 1 else torch.stack(found)
 
@@ -64,10 +53,14 @@ def _attend_rule(node: Node) -> Rule:
     return Rule([queries, _by_lane(cache, Part("head", group), HEADS_DIM), *map(_by_lane, others)], [queries])
 
 
-def attend(cache: Tensor, pages: Pages, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """In a trace: stores `k` and `v`, and attends to the cache. The three are `[lanes, heads, tokens, head width]`."""
+def attend(cache: Tensor, pages: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In a trace: stores `k` and `v`, and attends to the cache. The three are `[lanes, heads, tokens, head width]`.
+
+    `pages` are the arguments of `colofunc_kernels.paged` that say where the tokens lie, each with a first dim of lanes:
+    the slots, tables, starts and lengths, and then the cos and the sin if positions are rotary.
+    """
+    slots, where, turns = pages[0], pages[1:4], pages[4:]
     tracer, (q, k, v) = trace.current(), (x.transpose(1, 2) for x in (q, k, v))
-    stored = tracer.apply(WRITE, cache, k, v, pages.slots, *pages.turns, out=torch.empty_like(cache))
+    stored = tracer.apply(WRITE, cache, k, v, slots, *turns, out=torch.empty_like(cache))
     tracer.assign(cache, tracer.value(stored))
-    where = pages.tables, pages.starts, pages.lengths
-    return tracer.apply(ATTEND, q, stored, *where, *pages.turns, out=q.new_empty(q.shape)).transpose(1, 2)
+    return tracer.apply(ATTEND, q, stored, *where, *turns, out=q.new_empty(q.shape)).transpose(1, 2)

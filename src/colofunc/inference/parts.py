@@ -6,13 +6,13 @@ Layers that lie alike share their programs, so a new shape traces one layer howe
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from colofunc.api.function import apply
-from colofunc.api.jit import jit
+from colofunc.api.jit import pinned
 from colofunc.api.marks import constrain
 from colofunc.api.placed import Cell, Form, Placed, form_of, place_on
 from colofunc.core import tree
@@ -21,7 +21,7 @@ from colofunc.core.mesh import Mesh
 from colofunc.core.spec import P
 from colofunc.graph.ir import Node, Value
 from colofunc.graph.transform import Plan, Stages, Transform
-from colofunc.inference.attention import Pages, attend
+from colofunc.inference.attention import attend
 from colofunc.inference.decoders import Decoder, Params
 from colofunc.inference.weights import Axes
 from colofunc.schedules import place
@@ -62,16 +62,21 @@ class Part:
     entry: int  # and the one on which it starts
     straddles: bool  # whether a pipeline was cut inside it
     idle: bool  # whether this process has no share in it
-    compile: Callable[[], Callable[..., Placed]]
-    # By the form of the input, with that of the result. Each `jit` sees one shape, so none warns of retracing.
-    programs: dict[Form, tuple[Callable[..., Placed], Form]] = field(default_factory=dict)
+    compile: Callable[[tuple[Any, ...]], Callable[..., Placed]]
+    programs: dict[tuple[Form, ...], tuple[Callable[..., Placed], Form]]  # by the inputs' forms, with the result's
 
-    def __call__(self, x: Placed, *rest: Any) -> Placed:
-        if (known := self.programs.get(x.form)) is None:
-            found = (program := self.compile())(self.weights, x, *rest)
-            self.programs[x.form] = program, found.form
+    def __post_init__(self) -> None:
+        self.hold(self.weights)
+
+    def hold(self, weights: Params) -> None:
+        self.weights, self._leaves = weights, tree.leaves(weights)
+
+    def __call__(self, x: Placed, *rest: Placed) -> Placed:
+        if (known := self.programs.get(forms := (x.form, *[each.form for each in rest]))) is None:
+            found = (program := self.compile((self.weights, x, *rest)))(*self._leaves, x, *rest)
+            self.programs[forms] = program, found.form
             return found
-        return Placed(known[1], Cell(None), x.device) if self.idle else known[0](self.weights, x, *rest)
+        return Placed(known[1], Cell(None), x.device) if self.idle else known[0](*self._leaves, x, *rest)
 
 
 def weights_by_part(params: Params, decoder: Decoder, axes: Axes, mesh: Mesh) -> list[Params]:
@@ -88,7 +93,7 @@ def parts_of(params: Params, decoder: Decoder, axes: Axes, mesh: Mesh) -> list[P
     def embed(weights: Params, tokens: Tensor, positions: Tensor) -> Tensor:
         return constrain(decoder.embed(weights, tokens, positions), P(axes.data))
 
-    def block(weights: Params, x: Tensor, cache: Tensor, pages: Pages) -> Tensor:
+    def block(weights: Params, x: Tensor, cache: Tensor, *pages: Tensor) -> Tensor:
         return constrain(decoder.block(weights, x, functools.partial(attend, cache, pages)), P(axes.data))
 
     def head(weights: Params, x: Tensor) -> Tensor:
@@ -108,7 +113,7 @@ def parts_of(params: Params, decoder: Decoder, axes: Axes, mesh: Mesh) -> list[P
             read_first = weights.get("attention_norm") or weights.get("norm") or weights["embed"]
             entry = ranks_of(tree.leaves(read_first)[0], axes, mesh)[0]
         laid = apply("Engine()", BesideWeights(axes.stages, entry), fn)
-        compile = functools.partial(jit, laid, mesh=mesh, donate_argnums=(2,) if fn is block else ())
+        compile = functools.partial(pinned, laid, mesh=mesh, donated=(2,) if fn is block else ())
         programs = shared.setdefault((fn, *(x.form for x in leaves)), {})
         parts.append(Part(weights, rank, entry, straddles, not straddles and rank != here, compile, programs))
     return parts

@@ -9,7 +9,7 @@ import math
 import zlib
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy
 import torch
@@ -22,7 +22,6 @@ from colofunc.core.layout import REPLICATED, Layout, Partial
 from colofunc.core.mesh import Mesh
 from colofunc.core.spec import layout_of
 from colofunc.inference import sampling
-from colofunc.inference.attention import Pages
 from colofunc.inference.decoders import Decoder, Params
 from colofunc.inference.parts import Part, cache_rank, on_rank, parts_of, weights_by_part
 from colofunc.inference.scheduler import Batch, Row
@@ -31,8 +30,8 @@ from colofunc.runtime.agreement import together
 
 
 def padded(count: int, most: int) -> int:
-    """The next of 1, 4, 8, 16, 24, 32, 48, 64, 96 and so on. Up to 16, the time goes into reading the weights."""
-    power = 1 if count == 1 else max(4, 1 << (count - 1).bit_length())
+    """The next of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on. Up to 16, the time goes into reading the weights."""
+    power = 1 << (count - 1).bit_length()
     return min(most, power * 3 // 4 if 16 < count <= power * 3 // 4 else power)
 
 
@@ -60,7 +59,7 @@ class _Flight:
     batch: Batch
     x: Placed  # the tokens, then the residual stream, then the logits
     positions: Placed
-    pages: Pages
+    pages: list[Placed]  # as `attention.attend` takes them
     copies: Tensor | None  # this lane's sources and targets
     digest: int  # of the tokens
 
@@ -133,7 +132,7 @@ class Pipeline:
     def swap(self, params: Params) -> None:
         """For params that lie as the old ones did."""
         for part, weights in zip(self._parts, weights_by_part(params, self._decoder, self._axes, self._mesh)):
-            part.weights = weights
+            part.hold(weights)
 
     def clear(self) -> None:
         """Drops the batches in flight."""
@@ -185,13 +184,12 @@ class Pipeline:
             here = self._piece(positions, self._by_lane)
             shape = (self.lanes, count, self._turns[0].shape[1])
             turns = [wrap(x[here], shape, x.dtype, self._by_lane, self._mesh, self._device) for x in self._turns]
-        where: list[Any] = [self._placed(x, self._by_lane) for x in (slots, tables, starts, lengths)]
         copies = batch[self._lane].copies
         return _Flight(
             batch,
             self._placed(tokens, self._by_data),
             self._placed(positions, self._by_data),
-            Pages._make([*where, tuple(turns)]),
+            [self._placed(x, self._by_lane) for x in (slots, tables, starts, lengths)] + turns,
             torch.tensor(copies, device="cpu").T.to(self._device, non_blocking=True) if copies else None,
             zlib.crc32(tokens.tobytes() + positions.tobytes()),
         )
@@ -211,12 +209,14 @@ class Pipeline:
             cache = self.caches[index - 1]
             if flight.copies is not None and (piece := cache.cell.get()) is not None:
                 piece.index_copy_(2, flight.copies[1], piece.index_select(2, flight.copies[0]))
-            flight.x = part(flight.x, cache, flight.pages)
+            flight.x = part(flight.x, cache, *flight.pages)
         elif flight.rows:
             flight.x = part(self._rows(flight))
 
     def _rows(self, flight: _Flight) -> Placed:
         """Only the tokens whose logits are needed go through the head."""
+        if all(len(work.rows) == work.tokens for work in flight.batch):  # as in decoding
+            return flight.x
         x, places = flight.x, numpy.zeros((self.lanes, padded(flight.rows, self._tokens), 1), "i8")
         for lane, work in enumerate(flight.batch):
             places[lane, : len(work.rows), 0] = [row.place for row in work.rows]

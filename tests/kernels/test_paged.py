@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 from attending import assert_near, dense
+from colofunc_kernels import paged
 from colofunc_kernels.paged import paged_attention, write_paged
 
 
@@ -66,6 +67,20 @@ def test_attention(launched, sizes, width, dtype, options):
     assert {"attend_pages", "merge_splits"} <= set(launched)
 
 
+@pytest.mark.parametrize("dense_cache", [False, True])
+@pytest.mark.parametrize("gathered", [1, 5000, 2**30])
+def test_the_torch_form(monkeypatch, dense_cache, gathered):
+    """In a dense cache, a sequence of one block or of blocks in a row is read in place."""
+    monkeypatch.setattr(paged, "_GATHERED", gathered)
+    batch = Batch([(1, 12), (1, 1), (0, 4), (9, 27), (1, 29), (2, 2), (0, 0)], 8, torch.float64)
+    first = batch.tables[0, :3].clone()
+    batch.cache = [torch.cat([x, x[first]]) for x in batch.cache]
+    batch.tables[0, :3] = torch.arange(3) + len(batch.cache[0]) - 3
+    batch.cache = torch.stack(batch.cache, 0 if dense_cache else 1).unbind(0 if dense_cache else 1)
+    batch.angles = batch.angles.double()
+    torch.testing.assert_close(batch.run(), batch.expected())
+
+
 def test_a_result_has_the_same_bits_in_any_batch(launched):
     batch = Batch([(3, 8), (1, 300), (35, 40), (1, 520)], 8, torch.float32, heads=2, key_heads=1)
     alone = [batch.run(index, index + 1) for index in range(4)]
@@ -77,17 +92,20 @@ def test_a_result_has_the_same_bits_in_any_batch(launched):
     [(129, 6, torch.float32), (5, 1, torch.float32), (5, 127, torch.float16), (5, 129, torch.float32),
      (5, 130, torch.bfloat16), (0, 4, torch.float32)],
 )  # fmt: skip
-def test_writing(launched, count, width, dtype):
+@pytest.mark.parametrize("form", ["triton", "torch", "torch on a dense cache"])
+def test_writing(launched, count, width, dtype, form):
     generator = torch.Generator().manual_seed(0)
     k, v = torch.randn(width, count, 2, 3, generator=generator).to(dtype).permute(2, 1, 3, 0)
     angles = None if width % 2 else torch.randn(count, width // 2, generator=generator)
     slots, cache = torch.randperm(150, generator=generator)[:count], torch.ones(30, 2, 5, 3, width, dtype=dtype)
     slots[1:2] = -1
-    write_paged(*cache.unbind(1), k, v, slots, *(() if angles is None else (angles.cos(), angles.sin())))
+    cache = cache.transpose(0, 1).contiguous().transpose(0, 1) if "dense" in form else cache
+    write = write_paged if form == "triton" else write_paged.torch
+    write(*cache.unbind(1), k, v, slots, *(() if angles is None else (angles.cos(), angles.sin())))
     expected, real = torch.ones(2, 150, 3, width, dtype=torch.float64), slots >= 0
     expected[:, slots[real]] = torch.stack([turned(k, angles), v.double()])[:, real]
     assert_near(cache.transpose(0, 1).flatten(1, 2), expected, dtype)
-    assert "write_slots" in launched or not count
+    assert ("write_slots" in launched) == (form == "triton") or not count
 
 
 def test_offsets_pass_32_bits(launched):
