@@ -13,6 +13,7 @@ from colofunc_kernels.launching import capability
 
 aten = torch.ops.aten
 
+_WIDE = 16  # keys. With fewer than a vector of them, torch's fused kernel turns a row of NaN into zeros.
 _TALL = 32  # queries. With fewer, torch's fused backward pass spends its time on zeroing the keys' gradients.
 
 
@@ -90,7 +91,7 @@ def pulled_back(
 
 def _fuses(q: Tensor, v: Tensor) -> bool:
     """Whether torch's fused CPU kernel takes these. It saves a dozen passes over the scores, and as many calls."""
-    return q.is_cpu and q.shape[3] == v.shape[3] > 0
+    return q.is_cpu and q.shape[3] == v.shape[3] > 0 and v.shape[2] >= _WIDE
 
 
 def _scores(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from colofunc_kernels.patterns import Grid, Pattern, table
 
-HIDDEN = -1e30  # added to a score. It is finite so that the log-sum-exp tells which queries of a problem see no key.
+# Added to a score, twice at most. It is finite so that the log-sum-exp tells which queries of a problem see no key.
+HIDDEN = -(2.0**126)
 
 _ELEMENTS = {True: 1 << 21, False: 1 << 26}  # of scores and gathered keys in a piece: on a CPU, and elsewhere
 _HEIGHTS = 64, 512  # queries, among which shared keys are sought. No problem is taller than the last.
@@ -118,23 +119,23 @@ def _buckets(pattern: Pattern, length: int, causal: bool, layout: int) -> list[A
     return found
 
 
-def _slices(count: int, most: int) -> list[slice]:
+def slices(count: int, most: int) -> list[slice]:
     """Of nearly equal lengths, from 1 to `most`."""
     parts = -(-count // max(1, most))
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(16)
 def pieces(pattern: Pattern, causal: bool, heads: tuple[int, ...], sizes: Sizes, device: Any) -> list[Piece]:
-    """All the work of one call. `heads` numbers its heads among all, which gives each its layout."""
-    (layouts, count, _), block, found = table(pattern, sizes.length, causal).shape, pattern.block, []
-    for layout in sorted({head % layouts for head in heads}):
-        own = numpy.flatnonzero(numpy.array(heads * sizes.batch) % layouts == layout)[:, None, None]
+    """All the work on some heads, for each of which `heads` has its layout."""
+    count, block, found = -(-sizes.length // pattern.block), pattern.block, []
+    for layout in sorted({*heads}):
+        own = numpy.flatnonzero(numpy.array(heads * sizes.batch) == layout)[:, None, None]
         for rows, columns, hidden in _buckets(pattern, sizes.length, causal, layout):
             bias = torch.tensor(hidden, device=device).to(torch.bfloat16) * HIDDEN if hidden.size else None
             queries, keys = rows.shape[1] * block, columns.shape[1] * block
             most = _ELEMENTS[device.type == "cpu"] // (keys * (queries + sizes.widths))
-            for some, part in itertools.product(_slices(len(own), most // len(rows)), _slices(len(rows), most)):
+            for some, part in itertools.product(slices(len(own), most // len(rows)), slices(len(rows), most)):
                 places = own[some] * count + rows[part], own[some] // sizes.group * count + columns[part]
                 tops, lefts = (torch.tensor(x.ravel(), device=device) for x in places)
                 last = bias if bias is None or len(bias) == 1 else bias[part]

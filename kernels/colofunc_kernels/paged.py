@@ -45,6 +45,10 @@ def _sequences(
     waiting, wanted = list[tuple[int, int]](), list[int]()
     for row, length in enumerate(lengths):
         blocks = listed[row][: -(-length // size)]
+        if len(blocks) * size < length or (blocks and not 0 <= min(blocks) <= max(blocks) < len(keys)):
+            raise IndexError(
+                f"paged_attention(): tables[{row}] must list blocks below {len(keys)} for {length} tokens."
+            )
         if blocks and flat and blocks == [*range(blocks[0], blocks[0] + len(blocks))]:
             yield row, _tokens(keys, blocks[0], length), _tokens(values, blocks[0], length)
         elif blocks:

@@ -1,5 +1,6 @@
 """Batching, blocks, and the calls."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -59,6 +60,14 @@ def mixed_requests(count):
 def everything(request):
     made = [(x.tokens, x.logprobs, x.top_logprobs, x.score, len(x.finish_reason)) for x in request.completions]
     return made, request.prompt_logprobs, request.prompt_top_logprobs
+
+
+def test_the_order_of_a_dict_changes_nothing():
+    params = params_of(ONE_LAYER)
+    engine, (layer,) = engine_of(ONE_LAYER, params), params["layers"]
+    expected = everything(engine.generate([[1, 2, 3]], max_tokens=3, temperature=0)[0])
+    engine.params = params | {"layers": [layer | {"attention": collections.OrderedDict(layer["attention"])}]}
+    assert everything(engine.generate([[1, 2, 3]], max_tokens=3, temperature=0)[0]) == expected
 
 
 def test_the_callers_autocast_changes_nothing():

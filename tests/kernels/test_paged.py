@@ -81,6 +81,13 @@ def test_the_torch_form(monkeypatch, dense_cache, gathered):
     torch.testing.assert_close(batch.run(), batch.expected())
 
 
+@pytest.mark.parametrize(("table", "length"), [([2], 2), ([-1], 2), ([0], 3)])
+def test_the_torch_form_reads_nothing_outside_the_cache(table, length):
+    _, keys, values = torch.zeros(3, 2, 2, 1, 1)
+    with pytest.raises(IndexError, match=r"tables\[0\] must list blocks below 2"):
+        paged_attention.torch(torch.zeros(1, 1, 1), keys, values, *map(torch.tensor, ([table], [0, 1], [length])))
+
+
 def test_a_result_has_the_same_bits_in_any_batch(launched):
     batch = Batch([(3, 8), (1, 300), (35, 40), (1, 520)], 8, torch.float32, heads=2, key_heads=1)
     alone = [batch.run(index, index + 1) for index in range(4)]

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from attending import assert_same, dense, inputs
-from colofunc_kernels import attending, buckets, sparse_attention
+from colofunc_kernels import attending, buckets, gathering, sparse_attention
 from colofunc_kernels.patterns import BigBird, Custom, Fixed, Longformer, SlidingWindow, Variable
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -77,7 +77,8 @@ def small_pieces(request):
         mock.patch.object(buckets, "_cut", lambda grid, block, _: cut(grid, block, request.param)),
         mock.patch.object(buckets, "_buckets", functools.cache(buckets._buckets.__wrapped__)),
         mock.patch.object(buckets, "pieces", functools.cache(buckets.pieces.__wrapped__)),
-        mock.patch.object(attending, "_TALL", 6),
+        mock.patch.multiple(attending, _TALL=6, _WIDE=6),
+        mock.patch.dict(gathering._QUERIES, {True: 900 if request.param == 1 else 200}),
     ):
         yield
 
@@ -93,6 +94,21 @@ def test_the_torch_form(small_pieces, pattern, causal):
     check(pattern, causal, inputs(26, batch=3, dtype=torch.float64), mask)
     check(pattern, causal, inputs(26, batch=3, dtype=torch.bfloat16), mask)
     check(pattern, causal, inputs(5, batch=0))
+
+
+@pytest.mark.parametrize("block", [4, 8, 16])
+def test_a_query_of_nan_gives_nan(block):
+    q, k, v = inputs(32, heads=1)
+    q[0, 0, 1] = torch.nan
+    found = sparse_attention(q, k, v, Custom(torch.eye(8), block=block))
+    assert found.isnan().all(3).flatten().nonzero().tolist() == [[1]]
+
+
+def test_a_huge_key_does_not_reach_earlier_queries():
+    q, k, v = inputs(128)
+    expected = sparse_attention(q, k, v, BigBird(), causal=True)
+    k[:, :, 100] *= 1e32
+    assert sparse_attention(q, k, v, BigBird(), causal=True)[:, :, :100].equal(expected[:, :, :100])
 
 
 def test_keys_that_many_rows_share_get_problems_of_their_own():

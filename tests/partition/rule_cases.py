@@ -50,7 +50,7 @@ def paged_attention(*floats):
     cache, q, k, v, cos, sin = (x.detach() for x in floats)
     slots, *where = map(torch.tensor, ([[3, 0], [1, -1]], [[[1, 0]], [[0, 0]]], [[0, 2], [0, 1]], [[3], [2]]))
     if trace.active():
-        cache, pages = cache.clone(), paged.Pages(slots, *where, (cos, sin))
+        cache, pages = cache.clone(), (slots, *where, cos, sin)
         return paged.attend(cache, pages, *(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2), cache
     cache = paged.WRITE.kernel(cache, k, v, slots, cos, sin)
     return paged.ATTEND.kernel(q, cache, *where, cos, sin), cache

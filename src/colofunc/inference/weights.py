@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +55,16 @@ def check_params(params: Any, shapes: dict[str, torch.Size]) -> None:
         raise Error(f"Engine(): the params mix {' and '.join(sorted(map(str, dtypes)))}. Cast them to one dtype.")
 
 
+def _plain(node: Any) -> Any:
+    """In dicts and lists. Programs take the leaves by position, and other nodes may flatten in another order."""
+    if isinstance(node, Mapping):
+        return {key: _plain(child) for key, child in node.items()}
+    return [*map(_plain, node)] if isinstance(node, list | tuple) else node
+
+
 def placed(params: Params, decoder: Decoder, mesh: Mesh) -> Params:
     """Placed leaves stay as they are. Of any other, this rank keeps its piece over "tp", "ep" and "pp"."""
-    (leaves, structure), sizes, at, device = tree.flatten(params), mesh.shape, place_on(mesh), mesh.device
+    (leaves, structure), sizes, at, device = tree.flatten(_plain(params)), mesh.shape, place_on(mesh), mesh.device
     paths = tree.paths(structure)
     if not (plain := {path: x for path, x in zip(paths, leaves) if not isinstance(x, Placed)}):
         return structure.unflatten(leaves)
