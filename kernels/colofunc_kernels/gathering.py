@@ -61,7 +61,8 @@ class Portion:
         """The output and the log-sum-exp, in float32 at least."""
         out, lse = (self._zeros(self._q, width) for width in (self._v.shape[3], 1))
         if self._pieces:
-            parts, own = zip(*(attending.solved(*each, scale) for each in self._operands(self._q)))
+            known = zip(self._by_queries(self._q), self._by_keys(self._k), self._by_keys(self._v), self._biases())
+            parts, own = zip(*(attending.solved(*operands, scale) for operands in known))
             _merge(out, lse, self._rows, self._joined(parts), self._joined(own)[..., None])
         return self._whole(out), self._whole(lse)[..., 0]
 
@@ -69,9 +70,11 @@ class Portion:
         """The gradients of `q`, `k` and `v`, likewise."""
         (dq, dk, dv), parts = (self._zeros(x, x.shape[3]) for x in (self._q, self._k, self._v)), []
         if self._pieces:
-            known = zip(*map(self._by_queries, (grad, out, attending.row_terms(grad, out, lse, None))))
-            for piece, own, operands in zip(self._pieces, known, self._operands(wide(self._q) * scale)):
-                found = attending.solved_back(*own, *operands)
+            terms = attending.row_terms(grad, out, lse, None)
+            own = map(self._by_queries, (grad, out, terms, wide(self._q) * scale))
+            known = zip(*own, self._by_keys(self._k), self._by_keys(self._v), self._biases())
+            for piece, operands in zip(self._pieces, known):
+                found = attending.solved_back(*operands)
                 parts.append(found[0])
                 _add(dk, piece.columns, found[1]), _add(dv, piece.columns, found[2])
             _add(dq, self._rows, self._joined(parts)).mul_(scale)
@@ -86,9 +89,6 @@ class Portion:
 
     def _whole(self, x: Tensor) -> Tensor:
         return x.unflatten(0, (len(self._q), -1, self._count)).flatten(2, 3)[:, :, : self._length]
-
-    def _operands(self, q: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-        return zip(self._by_queries(q), self._by_keys(self._k), self._by_keys(self._v), self._biases())
 
     def _by_queries(self, x: Tensor) -> list[Tensor]:
         """For each piece, `[problems, 1, queries, width]`."""
