@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colofunc_kernels import ragged
 from colofunc_kernels.choice import Maker, kernel
 from colofunc_kernels.launching import capability
 
@@ -36,25 +37,30 @@ def _tokens(cache: Tensor, block: int, length: int) -> Tensor:
     return cache.as_strided((1, heads, length, width), (0, head, token, feature), cache.storage_offset() + block * each)
 
 
+def _listed(tables: Tensor, lengths: dict[int, int], count: int, size: int) -> dict[int, list[int]]:
+    """The blocks of these rows, in a cache of `count`."""
+    listed = tables[:, : -(-max(lengths.values(), default=0) // size)].tolist()
+    found = {row: listed[row][: -(-length // size)] for row, length in lengths.items()}
+    for row, blocks in found.items():
+        if len(blocks) * size < lengths[row] or min(blocks) < 0 or max(blocks) >= count:
+            raise IndexError(
+                f"paged_attention(): tables[{row}] must list blocks below {count} for {lengths[row]} tokens."
+            )
+    return found
+
+
 def _sequences(
-    keys: Tensor, values: Tensor, tables: Tensor, lengths: list[int]
+    keys: Tensor, values: Tensor, listed: dict[int, list[int]], lengths: dict[int, int]
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each one's row, keys and values: in place if its blocks are in a row, and else gathered with some others'."""
-    size, flat = keys.shape[1], _is_flat(keys) and _is_flat(values)
-    listed, last = tables[:, : -(-max(lengths, default=0) // size)].tolist(), len(lengths) - 1
-    waiting, wanted = list[tuple[int, int]](), list[int]()
-    for row, length in enumerate(lengths):
-        blocks = listed[row][: -(-length // size)]
-        if len(blocks) * size < length or (blocks and not 0 <= min(blocks) <= max(blocks) < len(keys)):
-            raise IndexError(
-                f"paged_attention(): tables[{row}] must list blocks below {len(keys)} for {length} tokens."
-            )
-        if blocks and flat and blocks == [*range(blocks[0], blocks[0] + len(blocks))]:
-            yield row, _tokens(keys, blocks[0], length), _tokens(values, blocks[0], length)
-        elif blocks:
+    flat, waiting, wanted = _is_flat(keys) and _is_flat(values), list[tuple[int, int]](), list[int]()
+    for done, (row, blocks) in enumerate(listed.items(), 1):
+        if flat and blocks == [*range(blocks[0], blocks[0] + len(blocks))]:
+            yield row, _tokens(keys, blocks[0], lengths[row]), _tokens(values, blocks[0], lengths[row])
+        else:
             waiting.append((row, len(wanted)))
             wanted += blocks
-        if wanted and (row == last or len(wanted) * keys.nbytes >= _GATHERED * len(keys)):
+        if wanted and (done == len(listed) or len(wanted) * keys.nbytes >= _GATHERED * len(keys)):
             index = torch.tensor(wanted, device=keys.device)
             k, v = (x.index_select(0, index).contiguous() for x in (keys, values))
             yield from ((at, _tokens(k, first, lengths[at]), _tokens(v, first, lengths[at])) for at, first in waiting)
@@ -143,13 +149,19 @@ def paged_attention(
     out = torch.zeros_like(q, memory_format=torch.contiguous_format)
     if q.is_meta:
         return out
-    q, (_, _, key_heads, width), bounds = _turned(q, cos, sin), keys.shape, starts.tolist()
-    grouped = len(q), key_heads, q.shape[1] // max(1, key_heads), width
+    q, (blocks, size, key_heads, width), bounds = _turned(q, cos, sin), keys.shape, starts.tolist()
+    busy = {row: length for row, length in enumerate(lengths.tolist()) if length and bounds[row + 1] > bounds[row]}
+    listed, single = _listed(tables, busy, blocks, size), [row for row in busy if bounds[row + 1] - bounds[row] == 1]
+    if ragged.pays(len(single), q, keys, values):
+        places = torch.tensor([bounds[row] for row in single], device="cpu")
+        scaled = q.index_select(0, places) * (width**-0.5 if scale is None else scale)
+        where = tuple(tuple(listed.pop(row)) for row in single), tuple(busy[row] for row in single)
+        out.index_copy_(0, places, ragged.attend(scaled, keys, values, *where))
+    grouped = q.shape[0], key_heads, q.shape[1] // max(1, key_heads), width
     queries, results = q.view(grouped), out.view(grouped)
-    counted = [length * (stop > start) for start, stop, length in zip(bounds, bounds[1:], lengths.tolist())]
-    # One sequence at a time, so that no neighbour changes its rounding.
-    for row, k, v in _sequences(keys, values, tables, counted):
-        start, stop, length = bounds[row], bounds[row + 1], counted[row]
+    # One sequence at a time, so that no neighbour changes its rounding, which is coarse in 16 bits.
+    for row, k, v in _sequences(keys, values, listed, busy):
+        start, stop, length = bounds[row], bounds[row + 1], busy[row]
         if (count := stop - start) == 1:  # a group's heads stand for queries, so each key is read once
             results[start:stop] = F.scaled_dot_product_attention(queries[start:stop], k, v, scale=scale)
             continue

@@ -1,9 +1,10 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from attending import assert_near, dense
-from colofunc_kernels import paged
+from colofunc_kernels import paged, ragged
 from colofunc_kernels.paged import paged_attention, write_paged
 
 
@@ -79,6 +80,19 @@ def test_the_torch_form(monkeypatch, dense_cache, gathered):
     batch.cache = torch.stack(batch.cache, 0 if dense_cache else 1).unbind(0 if dense_cache else 1)
     batch.angles = batch.angles.double()
     torch.testing.assert_close(batch.run(), batch.expected())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [1, 127, 129])
+def test_the_torch_form_decodes_many_sequences_at_once(dtype, width):
+    sizes = [(1, 12), (1, 1), (0, 4), (9, 27), (1, 29), (1, 5), (2, 2), (1, 130)]
+    batch = Batch(sizes, width, dtype, heads=3, key_heads=3, rope=False)
+    batch.cache = [x.contiguous() for x in batch.cache]
+    with mock.patch.object(ragged, "attend", wraps=ragged.attend) as attend:
+        torch.testing.assert_close(batch.run(), batch.expected().to(dtype))
+        batch.q[0] = torch.nan
+        assert batch.run().isnan().flatten(1).any(1).nonzero().tolist() == [[0]]
+    assert attend.call_count == 2
 
 
 @pytest.mark.parametrize(("table", "length"), [([2], 2), ([-1], 2), ([0], 3)])
