@@ -180,25 +180,29 @@ def test_distilgpt2_is_loaded_lazily_trained_on_two_ranks_and_exported(tmp_path)
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     layouts = {"*.wte.weight": P("tp"), "*.c_attn.weight": P(None, cf.parts(3, "tp")), "*.c_proj.weight": P("tp")}
 
-    def loss_of(apply):
-        return lambda params, tokens: apply(params, tokens, labels=tokens).loss
-
     def work(mesh):
+        def loss(params, tokens):
+            return apply(params, tokens, labels=tokens).loss
+
         like, apply = on_meta(kind, config)
         params = load(name, like=like, lazy=True)
         assert set(map(type, params.values())) == {Lazy}
-        step = cf.train_step(cf.shard(loss_of(apply), params=layouts), cf.optim.sgd(1e-3), mesh=mesh)
+        step = cf.train_step(cf.shard(loss, params=layouts), cf.optim.sgd(1e-3), mesh=mesh)
         state = step.init(params, tokens)
         for _ in range(2):
             state, _ = step(state, tokens)
         export(tmp_path, state.params, name)
         return cf.unshard(cf.jit(lambda params: apply(params, tokens).logits)(state.params))
 
+    def exact_loss(params, tokens):
+        """transformers takes its own loss in float32, whose rounding would move the trained logits by 2e-3."""
+        return torch.nn.functional.cross_entropy(apply(params, tokens).logits[0, :-1], tokens[0, 1:])
+
     logits = on_mesh({"tp": 2}, work)[0]
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path)(text, return_tensors="pt").input_ids
     found = reopened(transformers.AutoModelForCausalLM, tmp_path)(tokens).logits
-    params, apply = cf.from_module(kind.from_pretrained(name))
-    trained = torch_train(loss_of(apply), params, [tokens] * 2, lambda leaves: torch.optim.SGD(leaves, 1e-3))[1]
-    for expected in (logits, apply(trained, tokens).logits):
+    params, apply = cf.from_module(kind.from_pretrained(name).double())
+    trained = torch_train(exact_loss, params, [tokens] * 2, lambda leaves: torch.optim.SGD(leaves, 1e-3))[1]
+    for expected in (logits, apply(trained, tokens).logits.float()):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-3)  # logits are near -100
     assert (found - apply(params, tokens).logits).abs().max() > 1
