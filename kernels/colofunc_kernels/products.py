@@ -1,8 +1,8 @@
 """Matrix products on the CPUs where `torch.mm` is not torch's fastest form.
 
-MKL leaves AVX-512 unused on AMD's chips, and oneDNN, which torch also ships, does not. On Intel's, MKL repacks a whole
-weight to multiply a few rows by it, as decoding does, unless it is asked in another way. The choice rests on the chip
-and the shapes, never on a timing, so that replicas keep equal bits.
+MKL leaves AVX-512 unused on AMD's chips, and oneDNN, which torch also ships, does not. On AMD's and Intel's alike, MKL
+repacks a whole weight to multiply a few rows by it, as decoding does, unless it is asked in another way. The choice
+rests on the chip and the shapes, never on a timing, so that replicas keep equal bits.
 """
 
 import functools
@@ -13,6 +13,7 @@ from torch import Tensor
 
 _LEAST_WORK = 1 << 23  # multiplications, below which a longer call costs more than it gains
 _THIN = 16  # rows. With fewer, as in decoding, the time goes into reading the other matrix, which oneDNN does faster.
+_FEW = 32  # rows. With more, MKL is as fast as oneDNN on AMD's chips without AVX-512.
 _MOST_COPIED = 1 << 25  # bytes
 _INTERLEAVED, _SWAPPED = range(4, 9), range(9, 49)  # rows. MKL is quick with fewer, and more are worth its packing.
 _RUNS = 8  # of memory, that an interleaved product reads at once
@@ -20,10 +21,13 @@ _LARGE_WEIGHT = 1 << 23  # elements, from which oneDNN is faster at a swapped pr
 
 
 @functools.cache
-def _has_avx512(maker: str) -> bool:
+def _chip() -> tuple[str, str]:
+    """Its maker and its widest vectors. Either is empty if no form here is known to suit it."""
     chip = torch.cpu.get_capabilities()
-    libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return bool(libraries and chip.get("avx512_f") and maker in chip.get("cpu_name", ""))
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return "", ""
+    maker = next((name for name in ("AMD", "Intel") if name in chip.get("cpu_name", "")), "")
+    return maker, next((name for name in ("avx512_f", "avx2") if chip.get(name)), "")
 
 
 def faster(
@@ -32,9 +36,10 @@ def faster(
     """The function here that beats `torch.mm` for a product of these sizes, if one does."""
     if device.type != "cpu" or dtype != torch.float32 or not rows:
         return None
-    if _has_avx512("AMD") and torch.backends.mkldnn.enabled and max(rows, _THIN) * inner * columns >= _LEAST_WORK:
-        return through_onednn
-    if _has_avx512("Intel") and rows * inner * columns >= _LEAST_WORK:
+    if _chip() == ("AMD", "avx512_f") or (_chip() == ("AMD", "avx2") and rows <= _FEW):
+        pays = torch.backends.mkldnn.enabled and max(rows, _THIN) * inner * columns >= _LEAST_WORK
+        return through_onednn if pays else None
+    if _chip() == ("Intel", "avx512_f") and rows * inner * columns >= _LEAST_WORK:
         return interleaved if rows in _INTERLEAVED else swapped if rows in _SWAPPED else None
     return None
 

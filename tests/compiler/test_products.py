@@ -85,11 +85,25 @@ def test_each_form_multiplies_as_torch_does_at_any_strides(monkeypatch, multiply
 @pytest.mark.parametrize("columns", [7, 16, 21])
 @pytest.mark.parametrize("rows", [4, 8, 24, 32])
 def test_a_few_rows_meet_a_large_weight(monkeypatch, rows, columns):
-    for name, value in {"_has_avx512": "Intel".__eq__, "_LARGE_WEIGHT": 1, "_LEAST_WORK": 1}.items():
+    for name, value in {"_chip": lambda: ("Intel", "avx512_f"), "_LARGE_WEIGHT": 1, "_LEAST_WORK": 1}.items():
         monkeypatch.setattr(products, name, value)
     x, weight, bias = normal(rows, 3).float(), normal(columns, 3).float(), normal(columns).float()
     multiply = products.faster(rows, 3, columns, x.dtype, x.device)
     torch.testing.assert_close(multiply(x, weight.T, bias), F.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize(
+    ("chip", "few", "many"),
+    [
+        (("AMD", "avx512_f"), products.through_onednn, products.through_onednn),
+        (("AMD", "avx2"), products.through_onednn, None),
+        (("Intel", "avx512_f"), products.swapped, None),
+        (("", ""), None, None),
+    ],
+)
+def test_the_form_follows_the_chip_and_the_rows(monkeypatch, chip, few, many):
+    monkeypatch.setattr(products, "_chip", lambda: chip)
+    assert [products.faster(rows, 768, 3072, torch.float32, torch.device("cpu")) for rows in (16, 512)] == [few, many]
 
 
 @pytest.mark.parametrize(("maker", "multiply"), [("AMD", products.through_onednn), ("Intel", products.swapped)])
@@ -97,7 +111,7 @@ def test_a_step_in_a_chips_own_form_equals_torch(monkeypatch, maker, multiply):
     def loss(params, x):
         return F.linear(F.linear(x, params["up"], params["bias"]).tanh(), params["down"]).square().mean()
 
-    monkeypatch.setattr(products, "_has_avx512", maker.__eq__)
+    monkeypatch.setattr(products, "_chip", lambda: (maker, "avx512_f"))
     monkeypatch.setattr(products, "_INTERLEAVED", ())
     monkeypatch.setattr(products, "_SWAPPED", range(1, 100))
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
