@@ -127,11 +127,10 @@ class Kernel:
         """Whether this call would run the Triton form."""
         if torch.compiler.is_compiling():
             return False
-        if args and type(args[0]) is Tensor and args[0].is_cpu and not interpreting():  # the usual case, quickly
+        found = _tensors((*args, *options.values()))
+        if (first := next(found, None)) is None or not available(device := first.device):
             return False
-        tensors = list(_tensors((*args, *options.values())))
-        if not tensors or not available(device := tensors[0].device):
-            return False
+        tensors = [first, *found]
         dtypes = [x.dtype for x in tensors if x.is_floating_point() or x.is_complex()] or [torch.float32]
         return (
             all(x.device == device and is_plain(x) for x in tensors)

@@ -44,8 +44,8 @@ def sparse_attention_forward(
 ) -> tuple[Tensor, Tensor]:
     """As `attention_forward`, with a `mask` of `[batch, 1, 1, length]`. `heads` numbers these heads among all."""
     out, lse = attending.outputs_for(q, v)
-    for own, _, blocks in gathering.portions(q, k, v, mask, causal, pattern, heads):
-        out[own], lse[own] = blocks.forward(scale)
+    for own, _, portion in gathering.portions(q, k, v, mask, causal, pattern, heads):
+        out[own], lse[own] = portion.forward(scale)
     return out, lse
 
 
@@ -67,8 +67,8 @@ def sparse_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`."""
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-    for own, keys, blocks in gathering.portions(q, k, v, mask, causal, pattern, heads):
-        dq[own], dk[keys], dv[keys] = blocks.backward(grad[own], out[own], lse[own], scale)
+    for own, keys, portion in gathering.portions(q, k, v, mask, causal, pattern, heads):
+        dq[own], dk[keys], dv[keys] = portion.backward(grad[own], out[own], lse[own], scale)
     return dq, dk, dv
 
 

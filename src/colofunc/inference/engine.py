@@ -104,7 +104,7 @@ class Engine:
         self._shapes = weights.shapes_of(self._decoder)
         weights.check_params(params, self._shapes)
         self.mesh = Runner("Engine()", mesh).mesh_for(Call((params,)))
-        self._params, self._kind = weights.placed(params, self._decoder, self.mesh), self.mesh.device.type
+        self._params = weights.placed(params, self._decoder, self.mesh)
         self._leaves: list[Placed] = tree.leaves(self._params)
         self._pipeline = Pipeline(self._decoder, self._params, self.mesh)
         if blocks is None:
@@ -244,7 +244,7 @@ class Engine:
             raise Error("Engine: a training step has reused the params' memory. Set engine.params = state.params.")
         try:
             # The cache outlives the caller's modes.
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._kind, enabled=False):
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.mesh.device.type, enabled=False):
                 results = self._pipeline.step(self._scheduler.batch(self._pipeline.stages))
             for row, pick in results:
                 if row.turn == row.task.turn:
